@@ -1,0 +1,1 @@
+"""Plumbing that every training script shares. No model, optimizer or training loop lives here."""

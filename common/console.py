@@ -1,0 +1,131 @@
+"""What a script says and how it ends: messages, errors, exit statuses, and keeping secrets out of all three."""
+
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+SECRETS = (
+    (re.compile(r"(?<=://)[^/\s]+@"), "***@"),  # user:password@host
+    (re.compile(r"(://[^\s?]+\?)[^\s'\"]*=[^\s'\"]*?(?=[:,)]?(?:[\s'\"]|$))"), r"\1***"),  # a signed URL's query
+    (re.compile(r"\bhf_[A-Za-z0-9]{30,}"), "hf_***"),
+)
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # text from data must not steer the terminal
+RANK_ERROR_WAIT_S = 10
+
+_log: Path | None = None
+_backlog: list[str] = []  # what was said before there was a run folder
+
+
+class Stop(Exception):
+    """Ends the process with one line and an exit status."""
+
+    status = 1
+    label = "error"
+
+
+class UserError(Stop):
+    """Bad flags or input. The message names the file or flag, the cause and the way out."""
+
+    status = 2
+
+
+class Diverged(Stop):
+    """A step's loss or gradient was not finite."""
+
+    status = 3
+    label = "diverged"
+
+
+class Interrupted(Stop):
+    """A signal arrived and the run has been saved."""
+
+    label = "interrupted"
+
+    def __init__(self, message: str, signum: int) -> None:
+        super().__init__(message)
+        self.status = 128 + signum
+
+
+def redact(text: str) -> str:
+    for pattern, replacement in SECRETS:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def is_speaker() -> bool:
+    """One process on each machine prints."""
+    return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def log_to(path: Path | None) -> None:
+    """From here on, copy all that is said to `path`, beginning with what was said so far."""
+    global _log
+    _log, earlier = path, _backlog.copy()
+    _backlog.clear()
+    for text in earlier:
+        record(text)
+
+
+def record(text: str) -> None:
+    """Write to the log alone."""
+    if _log is None:
+        _backlog.append(text)
+        return
+    with suppress(OSError), _log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(redact(text) + "\n")
+
+
+def say(text: str, *, stderr: bool = False) -> None:
+    """Print and log. No locale, closed pipe or character can make this raise."""
+    text = CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", redact(text))
+    record(text)
+    if is_speaker():
+        stream = sys.stderr if stderr else sys.stdout
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        text = text.encode(encoding, "backslashreplace").decode(encoding)
+        with suppress(OSError):
+            if "tqdm" in sys.modules:  # clears and redraws a progress bar around the line
+                sys.modules["tqdm"].tqdm.write(text, file=stream)
+            else:
+                print(text, file=stream)
+            stream.flush()
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}", stderr=True)
+
+
+def reason(error: BaseException) -> str:
+    """A library's exception as part of a one-line message."""
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    return text.strip().split("\n")[0][:300] or type(error).__name__
+
+
+def leave(error: Stop) -> NoReturn:
+    message = " ".join(str(error).split("\n"))
+    if not is_speaker() and not isinstance(error, Interrupted):
+        # The ranks usually fail alike. torchrun then ends this one once the speaker has printed and left;
+        # leaving first could get the speaker killed before it prints. Only a lone failure outlasts the wait.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        time.sleep(RANK_ERROR_WAIT_S)
+        message = f"rank {os.environ.get('RANK')}: {message}"
+        os.environ["LOCAL_RANK"] = "0"
+    say(f"{error.label}: {message}", stderr=True)
+    sys.exit(error.status)
+
+
+def launch(main: Callable[[], object]) -> None:
+    """Run a script's `main`, turning its ways to stop into one line on stderr and an exit status."""
+    try:
+        main()
+    except Stop as error:
+        leave(error)
+    except KeyboardInterrupt:
+        leave(Interrupted("stopped at once; a run's last checkpoint stands", signal.SIGINT))
