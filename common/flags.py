@@ -27,6 +27,7 @@ WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no":
 class Flags:
     ALIASES: ClassVar[Mapping[str, str]] = {}  # other name -> field
     untyped: dict[str, Any] = field(default=None, repr=False, compare=False)  # type: ignore[assignment]
+    chosen: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
 
     def __new__(cls, **given: Any) -> Any:
         self = super().__new__(cls)
@@ -39,7 +40,7 @@ class Flags:
             self.untyped = {name: value for name, value in self.values().items() if name not in given}
 
     def values(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "untyped"}
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
 
     def typed(self, name: str) -> bool:
         """Did the user choose this flag's value?"""
@@ -48,9 +49,15 @@ class Flags:
 
     def fill(self, **defaults: Any) -> None:
         """Set those of the flags that were not typed."""
-        defaults = {name: value for name, value in defaults.items() if not self.typed(name)}
+        defaults = {name: value for name, value in defaults.items() if not self.typed(name) and name not in self.chosen}
         self.untyped = self.untyped | defaults
         self.__dict__.update(defaults)
+
+    def choose(self, **values: Any) -> None:
+        """`fill`, with values that a later `fill` leaves alone: what the data or a loaded model dictates."""
+        self.chosen = self.chosen.difference(values)
+        self.fill(**values)
+        self.chosen = self.chosen.union(values)
 
     def idle(self, names: str, why: str) -> None:
         """Warn about each of these space-separated flags that was typed, as it cannot act."""
@@ -109,10 +116,15 @@ class RunFlags(Flags):
     """Of the matmuls; weights stay fp32. auto: bf16 with bf16 units, fp16 with loss scaling on older GPUs, else fp32."""
     compile: bool | None = None
     """Compile the model. auto: where the run is long enough to repay it and a compiler is installed."""
+    deterministic: bool = False
+    """On a GPU, use only kernels that give the same bits on every run. They are slower. A CPU always does."""
+    peak_tflops: float | None = None
+    """One device's peak matmul rate, which MFU is a share of. Default: the data sheet's, for common accelerators."""
 
     def check_run_flags(self) -> None:
         self.require("steps stop_at log_every val_every save_every keep_every", lambda n: n >= 0, "0 or more")
         self.require("keep_last", lambda n: n >= 1, "1 or more")
+        self.require("peak_tflops", lambda x: x > 0, "above 0")
         self.require("seed", lambda n: 0 <= n < 2**63, "from 0 to 2^63 - 1")
         if not self.wandb:
             self.idle("wandb_project wandb_entity wandb_name", "without --wandb")
@@ -201,7 +213,7 @@ def _build_parser(cls: type[Flags], description: str | None, with_help: bool) ->
     hints, groups, booleans = get_type_hints(cls), {}, set()
     docs = _documentation(cls) if with_help else {}
     for f in fields(cls):
-        if f.name == "untyped":
+        if not f.compare:
             continue
         title, text = docs.get(f.name, ("Flags", ""))
         if f.default not in (None, MISSING, "", ()):
@@ -222,7 +234,7 @@ def parse(cls: type[F], description: str | None = None, argv: Sequence[str] | No
     if (with_help := bool({"-h", "--help"} & set(words))) and not is_speaker():
         sys.exit(0)
     parser, booleans = _build_parser(cls, description, with_help)
-    known = {*(f.name for f in fields(cls) if f.name != "untyped"), *cls.ALIASES, "help"}
+    known = {*(f.name for f in fields(cls) if f.compare), *cls.ALIASES, "help"}
     switches: dict[str, bool] = {}
     try:
         for i, word in enumerate(words):

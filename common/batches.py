@@ -1,0 +1,112 @@
+"""Which tokens each step trains on. The order is computed, never stored, so any step's batch is found at once."""
+
+import functools
+import hashlib
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+
+from common.console import UserError
+from common.shards import Tokens
+from common.world import World
+
+IGNORE = -100  # the target of filler positions, as in torch's cross-entropy
+BLOCK = 4096  # positions shuffled at a time
+
+
+def shuffled(positions: np.ndarray, n: int, seed: int, epoch: int) -> np.ndarray:
+    """Entries of a permutation of range(n), without building it.
+
+    A Feistel network permutes all numbers of 2h bits; one that lands past n goes through again until it is inside.
+    """
+    half = np.uint64(max(2, ((n - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    keys = np.frombuffer(hashlib.sha512(f"{seed} {epoch}".encode()).digest(), "<u8")
+    out, pending = positions.astype(np.uint64), np.arange(len(positions))
+    while len(pending):
+        left, right = out[pending] >> half, out[pending] & mask
+        for key in keys:
+            mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ (mixed >> (np.uint64(64) - half))
+        out[pending] = (left << half) | right
+        pending = pending[out[pending] >= n]
+    return out.astype(np.int64)
+
+
+@functools.lru_cache(maxsize=8)
+def _block(n: int, seed: int, epoch: int, block: int) -> list[int]:
+    return shuffled(np.arange(block * BLOCK, min(n, (block + 1) * BLOCK)), n, seed, epoch).tolist()
+
+
+def order(n: int, seed: int, start: int, count: int) -> list[int]:
+    """Items `start` to `start + count` of an endless order in which each epoch visits range(n) once."""
+    places = (divmod(position, n) for position in range(start, start + count))
+    return [_block(n, seed, epoch, place // BLOCK)[place % BLOCK] for epoch, place in places]
+
+
+def check_divides(flag: str, value: int, unit: int, arithmetic: str) -> None:
+    """Refuse a global batch that the ranks cannot share evenly, naming the nearest that they can."""
+    if value < unit or value % unit:
+        nearest = " or ".join(str(n) for n in (value // unit * unit, (value // unit + 1) * unit) if n > 0)
+        raise UserError(f"{flag} {value} is not a multiple of {unit} ({arithmetic}); try {nearest}")
+
+
+class Batches:
+    """`batches[step]` is this rank's rows of that step's global batch, each of `seq_len + overlap` tokens.
+
+    Window k starts at token k * seq_len, so every token but the first is a target once an epoch.
+    """
+
+    def __init__(
+        self, tokens: Tokens, seq_len: int, rows: int, seed: int, world: World, overlap: int = 1, prefetch: bool = False
+    ) -> None:
+        check_divides("the global batch of", rows, world.size, "it counts sequences, and each rank takes as many")
+        self.tokens, self.seq_len, self.rows, self.seed, self.world = tokens, seq_len, rows, seed, world
+        self.width = seq_len + overlap
+        self.windows = (len(tokens) - overlap) // seq_len
+        if self.windows < 1:
+            raise UserError(
+                f"the training data is shorter than one window: it has {len(tokens):,} tokens and one takes "
+                f"{self.width:,}; give --data more, or lower the sequence length"
+            )
+        self._pool = ThreadPoolExecutor(1) if prefetch else None
+        self._ahead: dict[int, Future[np.ndarray]] = {}
+
+    def _read(self, step: int) -> np.ndarray:
+        share = self.rows // self.world.size
+        windows = order(self.windows, self.seed, step * self.rows + self.world.rank * share, share)
+        return np.stack([self.tokens.read(k * self.seq_len, self.width) for k in windows])
+
+    def __getitem__(self, step: int) -> np.ndarray:
+        ready = self._ahead.get(step)
+        if self._pool:
+            self._ahead = {step + 1: self._pool.submit(self._read, step + 1)}
+        return ready.result() if ready else self._read(step)
+
+    def epochs(self, steps: int) -> float:
+        return steps * self.rows / self.windows
+
+    def describe(self, steps: int) -> str:
+        tail = len(self.tokens) - (self.windows - 1) * self.seq_len - self.width
+        return (
+            f"plan: {steps:,} steps of {self.rows * self.seq_len:,} tokens are {self.epochs(steps):.3g} passes over "
+            f"{self.windows:,} windows" + (f" (the last {tail:,} tokens fill none and are left out)" if tail else "")
+        )
+
+
+def validation_batches(
+    tokens: Tokens, seq_len: int, rows: int, world: World
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """This rank's (inputs, targets) of consecutive windows: over all ranks, every target once.
+
+    Every rank gets equally many batches of at most `rows` rows, as sharded models need. Filler has the target IGNORE.
+    """
+    windows = -(-(len(tokens) - 1) // seq_len)
+    for first in range(0, windows, rows * world.size):
+        share = min(rows, -(-(windows - first) // world.size))
+        ids = tokens.read((first + world.rank * share) * seq_len, share * seq_len + 1)
+        inputs, targets = np.zeros(share * seq_len, np.int64), np.full(share * seq_len, IGNORE)
+        inputs[: len(ids[:-1])], targets[: len(ids[1:])] = ids[:-1], ids[1:]
+        yield inputs.reshape(share, seq_len), targets.reshape(share, seq_len)

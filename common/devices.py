@@ -1,0 +1,251 @@
+"""The hardware under a torch script: device, precision, torchrun's ranks, compilation and the check of fast paths."""
+
+import importlib.util
+import json
+import math
+import os
+import re
+import shlex
+import shutil
+import sys
+import sysconfig
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from common.console import Diverged, UserError, reason, say, warn
+from common.flags import RunFlags
+from common.world import World
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Dense 16-bit TFLOP/s with fp32 accumulation, from NVIDIA's data sheets. The first match wins.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250}
+PEAK_TFLOPS |= {"A100": 312, "L40S": 362, "L4": 121, "V100": 125, "T4": 65, "RTX 4090": 165, "RTX 3090": 71}
+CPU_COMPILE_FLOPS = 1e14  # a shorter run does not win back the minute that compiling takes
+
+
+def pick_device(flag: str) -> torch.device:
+    """Touches no accelerator, so a script can choose its preset by it."""
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if flag == "auto":
+        mps = torch.backends.mps.is_available() and int(os.environ.get("WORLD_SIZE", 1)) == 1
+        flag = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+    if not re.fullmatch(r"cpu|mps|cuda(:\d{1,2})?", flag):
+        raise UserError(f"--device {flag} is unknown; use auto, cpu, cuda, cuda:N or mps")
+    if flag == "mps" and (ranks_here > 1 or not torch.backends.mps.is_available()):
+        raise UserError("--device mps needs an Apple GPU and a single process; use --device cpu")
+    if flag.startswith("cuda"):
+        first, count = int(flag[5:] or 0), torch.cuda.device_count()
+        if first + ranks_here > count:
+            raise UserError(
+                f"--device {flag} with {ranks_here} rank(s) needs {first + ranks_here} CUDA device(s), and torch "
+                f"{torch.__version__} sees {count}; use fewer ranks or --device cpu"
+            )
+        return torch.device("cuda", first + int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device(flag)
+
+
+def pick_precision(flag: str, device: torch.device) -> str:
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)  # is_bf16_supported() counts emulation too
+        if flag == "bf16" and major < 8:
+            raise UserError(f"--precision bf16: {torch.cuda.get_device_name(device)} has no bf16; use fp16 or fp32")
+        return flag if flag != "auto" else "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    units = torch.cpu.get_capabilities()
+    has_bf16 = device.type == "cpu" and any(units.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    if flag == "bf16" and device.type == "cpu" and not has_bf16:
+        warn("--precision bf16 is emulated on this CPU, and far slower than fp32")
+    return flag if flag != "auto" else "bf16" if has_bf16 else "fp32"
+
+
+def missing_compiler(device: torch.device) -> str | None:
+    """Why torch.compile cannot work here, if it cannot."""
+    variable, names = ("CC", ["gcc", "clang"]) if device.type == "cuda" else ("CXX", ["g++", "clang++"])
+    if not any(map(shutil.which, [os.environ[variable]] if os.environ.get(variable) else names)):
+        return f"no compiler was found ({os.environ.get(variable) or ' or '.join(names)})"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "the compiler lacks Python's headers (python3-dev)"
+    if device.type == "cuda" and not importlib.util.find_spec("triton"):
+        return "the Triton compiler is not installed"
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 7:
+        return "the Triton compiler does not support this GPU"
+    return None
+
+
+class Machine(World):
+    """Use as a context. Joins torchrun's process group if there is one, and seeds all ranks alike."""
+
+    def __init__(self, flags: RunFlags) -> None:
+        self.flags, self.device = flags, pick_device(flags.device)
+        self.precision = pick_precision(flags.precision, self.device)
+        self.dtype = DTYPES[self.precision]
+        self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        self.nodes = self.size // int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
+        self.generators: dict[str, Any] = {"cpu": torch}
+        self.name, tflops = self.device.type, flags.peak_tflops
+        if self.device.type == "cpu":
+            self.name += f" ({torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} threads)"
+        else:
+            self.generators[self.device.type] = getattr(torch, self.device.type)
+        if self.device.type == "cuda":
+            self.name = torch.cuda.get_device_name(self.device)
+            if not tflops and self.precision != "fp32":
+                tflops = next((n for card, n in PEAK_TFLOPS.items() if re.search(rf"\b{card}\b", self.name)), None)
+        self.peak_flops = tflops and tflops * 1e12 * self.size
+
+    @staticmethod
+    def check_ranks(expected: int | None, flag: str) -> None:
+        """For a flag that states the ranks on this machine, which only torchrun can start."""
+        if expected not in (None, found := int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
+            command = f"torchrun --nproc_per_node={expected} {shlex.join(sys.argv)}"
+            raise UserError(f"{flag} is {expected}, but {found} rank(s) were started here; run: {command}")
+
+    def __enter__(self) -> "Machine":
+        torch.set_flush_denormal(True)  # Adam's moments of rare tokens decay into denormals, which CPUs crawl through
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        if self.flags.deterministic:
+            self._insist_on_determinism()
+        if self.size > 1:
+            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
+            self._channels = [dist.new_group(backend="gloo") for _ in ("loop", "background")]
+        torch.manual_seed(self.flags.seed)
+        say(f"device: {self.size} x {self.name}, {self.precision}, torch {torch.__version__}")
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        torch.set_flush_denormal(False)
+        if self.size > 1 and kind is None:
+            self.highest(0)
+            dist.destroy_process_group()
+
+    def _insist_on_determinism(self) -> None:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+    def seed_ranks_apart(self) -> None:
+        """Call once the model is built, so that dropout differs between ranks. A resume then restores the generators."""
+        torch.manual_seed(self.flags.seed + 1 + self.rank)
+
+    def gather(self, value: Any, *, background: bool = False) -> list[Any]:
+        if self.size == 1:
+            return [value]
+        texts: list[Any] = [None] * self.size
+        dist.all_gather_object(texts, json.dumps(value), group=self._channels[background])
+        return [json.loads(text) for text in texts]
+
+    def highest(self, number: int) -> int:
+        if self.size == 1:
+            return number
+        value = torch.tensor(number)
+        dist.all_reduce(value, dist.ReduceOp.MAX, group=self._channels[0])
+        return int(value)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Over the ranks, in place. `values` is on the CPU or on this rank's device."""
+        if self.size > 1:
+            dist.all_reduce(values, group=self._channels[0] if values.is_cpu else None)
+        return values
+
+    def autocast(self) -> torch.autocast:
+        mixed = self.precision != "fp32"
+        return torch.autocast(self.device.type, self.dtype if mixed else None, enabled=mixed)
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    def memory_bytes(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * self.nodes // self.size
+
+    def peak_memory_bytes(self) -> int | None:
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        return super().peak_memory_bytes() if self.device.type == "cpu" else None
+
+    def should_compile(self, run_flops: float) -> bool:
+        """Settle --compile for a run of so many FLOPs, and say the result."""
+        wanted = self.flags.compile
+        if wanted is False:
+            return False
+        if wanted is None and (
+            self.device.type == "mps" or (self.device.type == "cpu" and run_flops < CPU_COMPILE_FLOPS)
+        ):
+            say("compile: off, as this run would not repay it (--compile turns it on)")
+            return False
+        if why := next(filter(None, self.gather(missing_compiler(self.device))), None):
+            (warn if wanted else say)(f"compile: running uncompiled, as {why}")
+            return False
+        if self.device.type == "cpu":
+            self._insist_on_determinism()  # else the threads add up embedding gradients in any order
+        say("compile: on; the first pass takes a while and is not counted as training time")
+        return True
+
+    def fast_path_agrees(
+        self, name: str, fast: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: Sequence[Tensor]
+    ) -> bool:
+        """Compare a kernel with its plain twin, forward and backward, and say which all ranks will use."""
+        tolerance, results = 1e-2 if self.precision == "fp32" else 5e-2, []  # Triton's fp32 products are TF32
+        try:
+            for path in (fast, plain):
+                leaves = [x.detach().requires_grad_() for x in inputs]
+                with self.autocast():
+                    out = path(*leaves).float()
+                probe = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out.device)
+                results.append([out.detach(), *torch.autograd.grad((out * probe).sum(), leaves)])
+            gaps = [
+                (a.float() - b.float()).norm() / b.float().norm().clamp_min(1e-12)
+                for a, b in zip(*results, strict=True)
+            ]
+            gap = torch.stack(gaps).max().item()
+            fault = None if gap <= tolerance else f"it is {gap:.1e} away from its plain twin"
+        except Exception as error:  # whatever a kernel library raises on this hardware
+            fault = f"it failed: {reason(error)}"
+        if fault := next(filter(None, self.gather(fault)), None):
+            warn(f"using the plain path in place of {name}, as {fault}")
+        else:
+            say(f"fast path: {name}, within {gap:.1e} of its plain twin, forward and backward")
+        return not fault
+
+
+class LossScale:
+    """Decides whether a step is applied. Under fp16 it also holds the dynamic factor that the loss is multiplied by."""
+
+    def __init__(self, precision: str) -> None:
+        self.dynamic = precision == "fp16"
+        self.state = torch.tensor([16, 0, 0])  # log2 of the factor, good steps in a row, steps skipped; to be saved
+
+    @property
+    def factor(self) -> float:
+        return 2.0 ** int(self.state[0]) if self.dynamic else 1.0
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {"loss_scale": self.factor, "skipped_steps": int(self.state[2])} if self.dynamic else {}
+
+    def accepts(self, step: int, loss: float, grad_norm: float) -> bool:
+        """Call with values that all ranks share. An overflow under fp16 skips the step; any other ends the run.
+
+        It may change `factor`, so read that first.
+        """
+        if math.isfinite(loss) and math.isfinite(grad_norm):
+            if self.dynamic:
+                self.state[1] += 1
+                if self.state[1] == 1000:
+                    self.state += torch.tensor([1, -1000, 0])
+            return True
+        if not math.isfinite(loss) or self.factor <= 1:
+            raise Diverged(
+                f"step {step} has loss {loss:.4g} and gradient norm {grad_norm:.4g}, and was not applied; "
+                "lower the learning rate"
+            )
+        self.state += torch.tensor([-1, -int(self.state[1]), 1])
+        say(f"step {step} overflowed fp16 and is skipped; the loss scale is now {self.factor:g}")
+        return False

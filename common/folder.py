@@ -1,0 +1,114 @@
+"""Claiming a run folder: its lock, config.json and source/, and the rule that two runs never mix."""
+
+import json
+import platform
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from common.console import UserError, redact, warn
+from common.files import code_files, copy_code, file_digest, lock, read_json, write_json, writing
+from common.flags import RunFlags
+
+FORMAT = 1
+OURS = ("source", "checkpoints", "metrics.jsonl", "loss.png", "export", "tokenizer")
+# Flags that say how a launch is carried out, not what it computes. A change is recorded without a warning.
+CASUAL = {"out_dir", "stop_at", "log_every", "val_every", "save_every", "keep_last", "keep_every", "tensorboard"}
+CASUAL |= {"wandb", "wandb_project", "wandb_entity", "wandb_name", "peak_tflops"}
+
+
+def public(value: Any) -> Any:
+    """As JSON would give it back, without secrets."""
+    if isinstance(value, dict):
+        return {key: public(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [public(item) for item in value]
+    return redact(str(value)) if isinstance(value, str | Path) else value
+
+
+def _git_commit(folder: Path) -> str | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "-C", str(folder), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=5, check=True).stdout.strip()
+    return None
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]]:
+    """Entries that only one side has belong to another release of the script, and are no difference."""
+    return {key: [old[key], value] for key, value in new.items() if key in old and old[key] != value}
+
+
+def _listing(changes: dict[str, list[Any]], prefix: str = "") -> str:
+    return ", ".join(f"{prefix}{key} was {json.dumps(a)} and is {json.dumps(b)}" for key, (a, b) in changes.items())
+
+
+def claim(flags: RunFlags, script: Path) -> tuple[Path, IO[bytes]]:
+    """Make the folder and lock it."""
+    dated = f"runs/{script.stem.removeprefix('train_')}-{time.strftime('%Y%m%d-%H%M%S')}"
+    folder = Path(flags.out_dir or dated).expanduser()
+    with writing(folder, "choose another --out_dir"):
+        while True:
+            try:
+                folder.mkdir(parents=True, exist_ok=bool(flags.out_dir))
+                break
+            except FileExistsError:
+                if flags.out_dir:
+                    raise
+                folder = Path(f"{dated}-{uuid.uuid4().hex[:4]}")
+    if not (held := lock(folder / ".lock", wait=False)):
+        raise UserError(f"{folder} is in use by another process; stop that one or choose another --out_dir")
+    return folder, held
+
+
+def register(folder: Path, flags: RunFlags, script: Path, identity: dict[str, Any], ranks: int) -> dict[str, Any]:
+    """Write config.json and source/. In a folder that has them, refuse another `identity` and record other changes."""
+    libraries = ("torch", "jax", "numpy", "transformers", "tokenizers", "sentencepiece", "fla")
+    launch = {
+        "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        "command": public(sys.argv),
+        "ranks": ranks,
+        "git_commit": _git_commit(script.parent),
+        "versions": {"python": platform.python_version()}
+        | {name: str(sys.modules[name].__version__) for name in libraries if name in sys.modules},
+    }
+    record = {
+        "format": FORMAT,
+        "script": script.name,
+        "run_id": uuid.uuid4().hex[:16],
+        **launch,
+        "flags": public(flags.values()),
+        "typed": [name for name in flags.values() if flags.typed(name)],
+        "identity": public(identity),
+        "source": {name: file_digest(path) for name, path in code_files(script).items()},
+        "resumes": [],
+    }
+    path, source = folder / "config.json", folder / "source"
+    if path.exists():
+        old = read_json(path, FORMAT)
+        if different := _differences(old["identity"], record["identity"]):
+            raise UserError(f"{folder} holds another run: {_listing(different)}; undo that or choose another --out_dir")
+        if old["script"] != script.name and not old["identity"].keys() <= record["identity"].keys():
+            raise UserError(f"{folder} holds a run of {old['script']}; choose another --out_dir")
+        changed = _differences(old["flags"], record["flags"])
+        if serious := {name: pair for name, pair in changed.items() if name not in CASUAL}:
+            warn(f"resuming with other flags: {_listing(serious, '--')}")
+        edited = [name for name, checksum in record["source"].items() if old["source"].get(name) != checksum]
+        if edited and source.exists():
+            earlier = folder / f"source.{len(old['resumes'])}"
+            warn(f"resuming with edited code: {', '.join(edited)}; the earlier code is kept in {earlier}")
+            with writing(earlier):
+                shutil.copytree(source, earlier, dirs_exist_ok=True)
+        resume = launch | {"changed": changed, "edited": edited}
+        record = old | {key: record[key] for key in ("script", "flags", "typed", "source")}
+        record["resumes"] = [*old["resumes"], resume]
+    elif foreign := [name for name in OURS if (folder / name).exists()]:
+        raise UserError(f"{folder} has {foreign[0]} but no config.json, so it is not a run; choose another --out_dir")
+    write_json(path, record)
+    if source.resolve() != script.parent:  # a run may be resumed from its own source/
+        copy_code(script, source)
+    return record

@@ -1,0 +1,224 @@
+"""A run in progress: its folder, clock, logs, checkpoints and signals. The loop stays in the script:
+
+with Run(config, world, __file__, identity) as run:
+    run.resume(state)
+    for step in run.steps():  # 1, 2, ...: the step about to be taken
+        with run.clock():
+            ...
+        run.log(tokens=..., loss=..., lr=..., grad_norm=...)
+        if run.validation_due():
+            run.log_validation(val_loss=...)
+"""
+
+import math
+import signal
+import textwrap
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from common import checkpoints, console, folder
+from common.checkpoints import Checkpoints, State
+from common.console import Diverged, Interrupted, Stop, UserError, say, warn
+from common.files import read_json
+from common.flags import RunFlags
+from common.metrics import Metrics, describe, duration
+from common.world import World
+
+SAVE_FAILED = 1000  # above every signal's number
+
+
+def show_flags(flags: RunFlags) -> None:
+    text = " ".join(
+        f"{name}={value}" for name, value in folder.public(flags.values()).items() if value not in (None, [])
+    )
+    say(
+        textwrap.fill(
+            text, 120, initial_indent="flags: ", subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+        )
+    )
+
+
+class Run:
+    """`identity` is what must never change within a run folder: the model's shape, the data and the tokenizer."""
+
+    def __init__(self, flags: RunFlags, world: World, script: str, identity: dict[str, Any]) -> None:
+        self.flags, self.world, self.script, self.identity = flags, world, Path(script).resolve(), identity
+        self.step = 0  # steps done, or inside the loop the step being taken
+        self.train_time_s = 0.0
+        self.flops_per_token: float | None = None  # set it for `mfu`
+        self.usd_per_hour: float | None = None  # set it for `usd_per_million_tokens`
+        self.notes: dict[str, Any] = {}  # JSON that is saved with each checkpoint and comes back on a resume
+        self.metrics: Metrics | None = None  # on rank 0
+        self._signal = 0
+        self._saved_step: int | None = None
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> "Run":
+        def claim() -> tuple[str, dict[str, Any]]:
+            path, lock = folder.claim(self.flags, self.script)
+            cleanup.enter_context(lock)
+            record = folder.register(path, self.flags, self.script, self.identity, self.world.size)
+            console.log_to(path / "log.txt")
+            cleanup.callback(console.log_to, None)
+            return str(path), record
+
+        def check_shared() -> None:
+            path = self.dir / "config.json"
+            if not path.exists() or read_json(path)["run_id"] != self.record["run_id"]:
+                raise UserError(f"rank {self.world.rank} cannot see {self.dir}; put --out_dir on a disk that all share")
+
+        with ExitStack() as cleanup:
+            path, self.record = self.world.first(claim)
+            self.dir = Path(path)
+            self.world.each(check_shared)
+            self.checkpoints = Checkpoints(
+                self.dir / "checkpoints", self.world, self.flags.keep_last, self.flags.keep_every
+            )
+            self.checkpoint = self._find_checkpoint()  # the one that `resume` will load, if any
+            self._cleanup = cleanup.pop_all()
+        say(f"run folder: {self.dir}" + ("" if self.flags.out_dir else " (to resume it, pass it as --out_dir)"))
+        return self
+
+    def _find_checkpoint(self) -> Path | None:
+        def find() -> str | None:
+            self.checkpoints.sweep()
+            found = checkpoints.newest(self.checkpoints.root, set_aside=True)
+            return str(found) if found else None
+
+        found = self.world.first(find)
+        return Path(found) if found else None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._cleanup:
+            try:
+                if error is None or isinstance(error, Stop) or self.world.size == 1:  # else a peer may be gone
+                    self.checkpoints.wait()
+            except UserError as failure:
+                error = failure
+                raise
+            finally:
+                if self.metrics:
+                    self.metrics.close()
+                if error is None:
+                    self._say_outcome()
+                else:
+                    console.record(f"{error.label}: {error}" if isinstance(error, Stop) else f"crashed: {error!r}")
+
+    def _say_outcome(self) -> None:
+        parts = [f"{'stopped' if self.step < self.flags.steps else 'done'}: step {self.step}/{self.flags.steps}"]
+        if self.metrics and self.metrics.last_validation.get("step") == self.step:
+            parts += describe(self.metrics.last_validation)
+        parts.append(f"trained for {duration(self.train_time_s)}")
+        paths = {"plot": self.dir / "loss.png", "checkpoint": self.checkpoints.path(self.step)}
+        say(" | ".join(parts + [f"{name} {path}" for name, path in paths.items() if path.exists()]))
+
+    def resume(self, state: State | None, start: Path | None = None) -> int:
+        """Load the folder's newest sound checkpoint, or else `start`, another run's. Returns the steps done.
+
+        Without a `state`, nothing is saved.
+        """
+        self.state = state
+        if state and (source := self.checkpoint or start):
+            state.restore(source)
+            manifest = read_json(source / checkpoints.MANIFEST, checkpoints.FORMAT)
+            self.step, self.train_time_s, self.notes = manifest["step"], manifest["train_time_s"], manifest["notes"]
+            self._saved_step = self.step if self.checkpoint else None
+            say(f"resumed from {source}, after step {self.step}")
+            if self.step > min(self.flags.steps, self.step if self.flags.stop_at is None else self.flags.stop_at):
+                warn(f"the run is at step {self.step}, already past --steps or --stop_at; there is nothing to train")
+        elif self.record["resumes"]:
+            say("the folder has no sound checkpoint, so the run starts from step 0")
+
+        def open_metrics() -> None:
+            self.metrics = Metrics(self.flags, self.dir, self.record, self.step, resumed=bool(self.checkpoint))
+
+        self.world.first(open_metrics)
+        self._interval = (self.step, self.train_time_s, 0)  # the last logged step, its time, and tokens since
+        return self.step
+
+    def _on_signal(self, signum: int, frame: object) -> None:
+        if self._signal == signum == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._signal = signum
+
+    def steps(self) -> Iterator[int]:
+        """Yield each remaining step's number. After the loop's body, save if that is due or a signal has come."""
+        if threading.current_thread() is threading.main_thread():
+            for signum in (signal.SIGINT, signal.SIGTERM):
+                self._cleanup.callback(signal.signal, signum, signal.signal(signum, self._on_signal) or signal.SIG_DFL)
+        while self.step < self.last_step:
+            if self.metrics:
+                self.metrics.advance(self.step)
+            self.step += 1
+            yield self.step
+            stop = self.world.highest(SAVE_FAILED if self.checkpoints.failed() else self._signal)
+            if stop or self.due(self.flags.save_every):
+                self.save()  # raises a failed save's error first
+            if stop and self.step < self.last_step:
+                saved = (
+                    f"saved step {self.step}; resume with --out_dir {self.dir}" if self.state else "nothing is saved"
+                )
+                raise Interrupted(f"{signal.Signals(stop).name}: {saved}", stop)
+        self.save()
+        self.checkpoints.wait()
+        if self.metrics:
+            self.metrics.end_bar()
+
+    @property
+    def last_step(self) -> int:
+        return self.flags.steps if self.flags.stop_at is None else min(self.flags.steps, self.flags.stop_at)
+
+    def save(self) -> None:
+        if self.state and self._saved_step != self.step:
+            if self.metrics:
+                self.metrics.sync()  # a checkpoint's rows reach the disk before it does
+            self.checkpoints.save(self.step, self.state, {"train_time_s": self.train_time_s, "notes": dict(self.notes)})
+            self._saved_step = self.step
+
+    @contextmanager
+    def clock(self) -> Iterator[None]:
+        """Count what happens inside as training time. Wait for the device before leaving."""
+        start = time.perf_counter()
+        yield
+        self.train_time_s += time.perf_counter() - start
+
+    def due(self, every: int) -> bool:
+        """Is this step a multiple of `every`, or the schedule's last?"""
+        return self.step == self.flags.steps or (every > 0 and self.step % every == 0)
+
+    def validation_due(self) -> bool:
+        """Ask after each step, and once before the loop for step 0."""
+        return self.due(self.flags.val_every) and self.step != self._saved_step
+
+    def log(self, tokens: int, **values: Any) -> None:
+        """Call at every step with its tokens over all ranks. Writes a training row when one is due."""
+        self.notes["tokens"] = self.notes.get("tokens", 0) + tokens
+        since, then, counted = self._interval
+        self._interval = since, then, counted + tokens
+        if not (self.metrics and (self.due(self.flags.log_every) or self.step == self.last_step)):
+            return
+        seconds = max(self.train_time_s - then, 1e-9)
+        rate = (counted + tokens) / seconds
+        row = {"step": self.step, **values, "tokens": self.notes["tokens"], "tokens_per_s": rate}
+        row["train_time_s"] = self.train_time_s
+        if self.flops_per_token and self.world.peak_flops:
+            row["mfu"] = rate * self.flops_per_token / self.world.peak_flops
+        if self.usd_per_hour is not None and rate:
+            row["usd_per_million_tokens"] = self.usd_per_hour * 1e6 / (3600 * rate)
+        if peak := self.world.peak_memory_bytes():
+            row["peak_memory_bytes"] = peak
+        step_s = seconds / (self.step - since)
+        self.metrics.add(row, f"{step_s * 1e3:,.0f} ms | eta {duration(step_s * (self.flags.steps - self.step))}")
+        self._interval = self.step, self.train_time_s, 0
+
+    def log_validation(self, val_loss: float, **values: Any) -> None:
+        """Call on every rank with the same values. Weights that give no finite loss are never saved."""
+        if not math.isfinite(val_loss):
+            raise Diverged(f"the validation loss after step {self.step} is {val_loss}; lower the learning rate")
+        if self.metrics:
+            row = {"step": self.step, "val_loss": val_loss, **values, "train_time_s": self.train_time_s}
+            self.metrics.add(row, f"trained for {duration(self.train_time_s)}")

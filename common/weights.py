@@ -1,0 +1,83 @@
+"""Weights to start from: a run, a checkpoint, a state-dict file, or a Hugging Face folder or name."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from common import checkpoints, folder
+from common.console import UserError, reason, say
+from common.files import read_json
+from common.state import bare, check_shapes, load_weights, model_tensors
+
+HUB_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model*.safetensors"]
+
+
+class Weights:
+    """Finds the weights and what is known of their model. Nothing large is read before `load_into`."""
+
+    def __init__(self, name: str, flag: str = "--init_from") -> None:
+        self.name, self.flag, self.path = name, flag, Path(name).expanduser()
+        self.flags: dict[str, Any] = {}  # of the run that trained them
+        self.hugging_face_config: dict[str, Any] = {}
+        self.tokenizer: str | None = None  # a folder that `data.tokenizer.load` takes
+        self.checkpoint: Path | None = None
+        if not self.path.exists():
+            self.path = self._download()
+        if self.path.is_file():
+            self.files = [self.path]
+            return
+        self.files = sorted(self.path.glob("model*.safetensors")) or sorted(self.path.glob("pytorch_model*.bin"))
+        if self.files and (self.path / "config.json").exists():
+            self.hugging_face_config = read_json(self.path / "config.json")
+            self.tokenizer = str(self.path) if (self.path / "tokenizer.json").exists() else None
+            return
+        self.checkpoint = checkpoints.find(self.path)
+        if ((run := self.checkpoint.resolve().parents[1]) / "config.json").exists():
+            self.flags = read_json(run / "config.json", folder.FORMAT)["flags"]
+            self.tokenizer = str(run / "tokenizer") if (run / "tokenizer").exists() else None
+
+    def _download(self) -> Path:
+        is_local = self.path.suffix in (".pt", ".pth", ".bin", ".safetensors") or (
+            "/" in self.name and self.path.parent.exists()
+        )
+        if is_local or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.name):
+            raise UserError(f"{self.flag} {self.name} does not exist; check the path")
+        from huggingface_hub import snapshot_download
+
+        try:
+            return Path(
+                snapshot_download(
+                    "openai-community/gpt2" if self.name == "gpt2" else self.name, allow_patterns=HUB_FILES
+                )
+            )
+        except Exception as error:  # the hub's client has many kinds
+            raise UserError(
+                f"{self.flag} {self.name} is no path, and Hugging Face did not give it: {reason(error)}"
+            ) from error
+
+    def _read(self, path: Path) -> dict[str, Tensor]:
+        try:
+            state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+            state = state["model"] if isinstance(state.get("model"), dict) else state
+            return {bare(name).removeprefix("module."): tensor.detach() for name, tensor in state.items()}
+        except Exception as error:  # a damaged file, or a pickle that holds more than tensors
+            raise UserError(
+                f"{self.flag}: {path} is damaged or is not a plain state dict ({type(error).__name__})"
+            ) from error
+
+    def load_into(self, model: nn.Module, convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict) -> None:
+        """Strictly. `convert` renames weights that share no name with the model, such as Hugging Face's."""
+        if self.checkpoint:
+            load_weights(model, self.checkpoint)
+        else:
+            live, state = model_tensors(model), {name: t for path in self.files for name, t in self._read(path).items()}
+            state = state if state.keys() & live.keys() else convert(state)
+            check_shapes(self.name, *({name: list(t.shape) for name, t in side.items()} for side in (state, live)))
+            for name, tensor in live.items():
+                tensor.detach().copy_(state[name])
+        say(f"weights: from {self.checkpoint or self.name}")

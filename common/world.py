@@ -1,0 +1,44 @@
+"""The processes of a run, whatever the framework. This class is one process alone; `devices.Machine` is torchrun's."""
+
+import resource
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from common.console import UserError
+
+T = TypeVar("T")
+
+
+class World:
+    rank = 0
+    size = 1
+    peak_flops: float | None = None  # of all ranks together, where known
+
+    def gather(self, value: Any, *, background: bool = False) -> list[Any]:
+        """Every rank's JSON value, on every rank. The checkpoint thread has a channel of its own: `background`."""
+        return [value]
+
+    def highest(self, number: int) -> int:
+        """Called once a step, so that the ranks stop together."""
+        return max(self.gather(number))
+
+    def peak_memory_bytes(self) -> int | None:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def each(self, work: Callable[[], T], *, background: bool = False) -> list[T]:
+        """Do `work` on every rank and share the results. One rank's `UserError` is raised on all, so none hangs."""
+        try:
+            outcome: dict[str, Any] = {"result": work()}
+        except UserError as error:
+            outcome = {"error": str(error)}
+        outcomes = self.gather(outcome, background=background)
+        for outcome in outcomes:
+            if "error" in outcome:
+                raise UserError(outcome["error"])
+        return [outcome["result"] for outcome in outcomes]
+
+    def first(self, work: Callable[[], T], *, background: bool = False) -> T:
+        """Do `work` on rank 0 and share its result or its error."""
+        results: list[Any] = self.each(work if self.rank == 0 else lambda: None, background=background)  # type: ignore[arg-type]
+        return results[0]

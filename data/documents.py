@@ -1,0 +1,110 @@
+"""What a file holds for a language model: documents in pieces of bounded size, or rows of token ids."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from common.console import UserError, warn
+from data import records
+from data.files import File, reading
+
+PIECE_CHARS = 1 << 16
+TOKEN_COLUMNS = ("tokens", "input_ids")
+# Where a long document may be cut without changing its tokens, best first: tokenizers split before the one space
+# between two words, and after the one line end between two lines. Greedy, so each finds the last such place.
+CUTS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\S\n(?=\w)", re.DOTALL))
+
+
+class Piece(NamedTuple):
+    text: str
+    opens: bool  # a document
+    closes: bool
+
+
+def cut(chunks: Iterable[str]) -> Iterator[Piece]:
+    """One document as pieces. The cuts depend on its text alone, not on how it arrived. A blank one gives none."""
+    held, opens = "", True
+    for chunk in chunks:
+        held, at = held + chunk, 0
+        while len(held) - at > PIECE_CHARS:
+            found = next(filter(None, (place.match(held, at, at + PIECE_CHARS) for place in CUTS)), None)
+            end = found.end() if found else at + PIECE_CHARS
+            yield Piece(held[at:end], opens, False)
+            at, opens = end, False
+        held = held[at:]
+    if held.strip() or not opens:
+        yield Piece(held, opens, True)
+
+
+def _texts(place: str, record: Any, column: str) -> Iterator[str | None]:
+    """A record's text, or None where it is null."""
+    if isinstance(record, dict):
+        if not (key := records.find_column(record, [column])):
+            inner = [v for v in record.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+            if len(inner) != 1 or not records.find_column(inner[0][0], [column]):
+                raise records.missing_column(place, [column], record, "--text_column")
+            for item in inner[0]:  # {"data": [{"text": ...}, ...]}
+                yield from _texts(place, item, column)
+            return
+        record = record[key]
+    if isinstance(record, bytes):  # parquet's binary type
+        with reading(place):
+            record = record.decode()
+    if record is not None and not isinstance(record, str):
+        raise UserError(f"{place}: {column!r} is {type(record).__name__}, not text; name the text with --text_column")
+    if record and not record.isascii() and re.search("[\ud800-\udfff]", record):
+        raise UserError(f"{place} has half of a surrogate pair, which is no character; mend that \\u escape")
+    yield record
+
+
+def pieces(file: File, column: str, encoding: str | None, blanks: dict[str, int]) -> Iterator[Piece]:
+    """Each record, or a plain file as a whole, is a document. Those without text are counted in `blanks`."""
+    any_text = False
+    for place, record in records.read(file, [column], encoding, "--text_column"):
+        plain = isinstance(record, records.PlainText)
+        for chunks in [record.chunks] if plain else ([text or ""] for text in _texts(place, record, column)):
+            piece = None
+            with reading(place):
+                for piece in cut(chunks):
+                    yield piece
+            any_text |= piece is not None
+            if piece is None and not plain:
+                blanks[place if not blanks else next(iter(blanks))] = sum(blanks.values()) + 1
+    if not any_text:
+        warn(f"{file.url} holds no text")
+
+
+def token_column(file: File, text_column: str | None) -> str | None:
+    """The column of a parquet file that holds lists of ids, unless the user named a column of text."""
+    import pyarrow
+
+    schema = records.parquet_schema(file)
+    for wanted in [text_column] if text_column else TOKEN_COLUMNS:
+        name = records.find_column(schema.names, [wanted])
+        if name and pyarrow.types.is_integer(getattr(schema.field(name).type, "value_type", pyarrow.null())):
+            return name
+    return None
+
+
+def token_rows(file: File, column: str) -> Iterator[np.ndarray]:
+    """All rows' ids in order, a batch at a time, without the padding that an `attention_mask` marks."""
+    import pyarrow.compute
+
+    mask = records.find_column(records.parquet_schema(file).names, ["attention_mask"])
+    with reading(file.url), file.open() as raw:
+        for batch in records.parquet_batches(raw, [column, mask] if mask else [column]):
+            ids = batch[column].flatten()
+            if mask:
+                lengths = [pyarrow.compute.list_value_length(batch[name]).to_pylist() for name in (column, mask)]
+                if lengths[0] != lengths[1] or batch[mask].flatten().null_count:
+                    raise UserError(f"{file.url} has an {mask} that does not match its {column}; write it again")
+                ids = ids.filter(batch[mask].flatten().cast("bool"))
+            if ids.null_count:
+                raise UserError(f"{file.url} has a null among the ids in {column!r}; write it again without")
+            found = ids.to_numpy()
+            if len(found) and not 0 <= found.min() <= found.max() < 1 << 32:
+                bad = found.min() if found.min() < 0 else found.max()
+                raise UserError(f"{file.url} has the token id {bad}, which is outside any vocabulary; write it again")
+            yield found

@@ -1,0 +1,256 @@
+"""Records from JSON lines, JSON arrays, CSV and parquet, and plain text, in bounded memory, with their places.
+
+`read(file, columns)` yields `(place, record)`, the place being like `train.jsonl, line 7`. A record is a dict; a plain
+text file is one `PlainText`. `field` finds a column whatever its letter case.
+"""
+
+import csv
+import fnmatch
+import io
+import itertools
+import json
+import re
+import tarfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import IO, Any
+
+from common.console import UserError
+from data.files import CHUNK, File, decode, decompressed, reading, suffix
+
+MAX_RECORD_CHARS = 1 << 28
+MAX_TITLE_ROWS = 20
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+CSV_SUFFIXES = (".csv", ".tsv")
+PROSE_SUFFIXES = (".txt", ".md", ".text", ".markdown", ".rst", ".raw")
+PARQUET_MAGIC = b"PAR1"
+UNREAD = {b"PK\x03\x04": "a zip archive or Office file", b"%PDF-": "a PDF", b"BZh9": "bzip2", b"\xfd7zXZ": "xz"}
+SPACE = re.compile(r"[\s\ufeff]*")  # files joined by `cat` keep their byte-order marks
+
+Records = Iterator[tuple[str, Any]]
+
+
+@dataclass
+class PlainText:
+    chunks: Iterator[str]
+
+
+def fold(name: str) -> str:
+    return name.strip().casefold()
+
+
+def find_column(names: Iterable[str], wanted: Sequence[str]) -> str | None:
+    """The first of `wanted` that is among `names`: spelled the same, or else but for case and outer spaces."""
+    names = list(names)
+    for column in wanted:
+        for matches in ([column] * (column in names), [name for name in names if fold(name) == fold(column)]):
+            if matches:
+                return matches[0]
+    return None
+
+
+def field(record: dict[str, Any], *wanted: str) -> Any:
+    """None where the record lacks it."""
+    return record.get(find_column(record, wanted))  # type: ignore[arg-type]
+
+
+def missing_column(place: str, wanted: Sequence[str], found: Iterable[str], flag: str) -> UserError:
+    names = ", ".join(repr(name[:40]) for name in itertools.islice(found, 12)) or "none"
+    advice = f"name the right one with {flag}" if flag else "rename the columns"
+    return UserError(f"{place} has no column {' or '.join(map(repr, wanted))} (it has {names}); {advice}")
+
+
+def _too_long(place: str) -> UserError:
+    return UserError(f"{place} starts a record of over {MAX_RECORD_CHARS:,} characters; close its quote or split it")
+
+
+def _json(chunks: Iterator[str], name: str) -> Records:
+    """Values one after another, on one line each or not; a top-level array gives its items."""
+    decoder, text, at, line, ended = json.JSONDecoder(strict=False), "", 0, 1, False
+    in_array = False
+
+    def refill() -> None:  # doubles what is held, so that a long record is parsed a few times only
+        nonlocal text, at, ended
+        more = list(itertools.islice(chunks, 1 + (len(text) - at) // CHUNK))
+        text, at, ended = text[at:] + "".join(more), 0, not more
+
+    def advance(to: int) -> None:
+        nonlocal at, line
+        line, at = line + text.count("\n", at, to), to
+
+    while True:
+        advance(SPACE.match(text, at).end())  # type: ignore[union-attr]
+        if at == len(text):
+            if ended:
+                break
+            refill()
+        elif text[at] in (",]" if in_array else ",["):
+            in_array = {"[": True, "]": False}.get(text[at], in_array)
+            at += 1
+        else:
+            try:
+                value, end = decoder.raw_decode(text, at)
+            except json.JSONDecodeError as error:
+                cut_short = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
+                if ended or not cut_short:
+                    raise UserError(
+                        f"{name}, line {line} starts invalid or cut-off JSON: {error.msg}; mend it"
+                    ) from None
+                if len(text) - at > MAX_RECORD_CHARS:
+                    raise _too_long(f"{name}, line {line}") from None
+                refill()
+                continue
+            except (RecursionError, ValueError):
+                raise UserError(f"{name}, line {line} nests too deeply or has too long a number; mend it") from None
+            yield f"{name}, line {line}", value
+            advance(end)
+    if in_array:
+        raise UserError(f"{name} is truncated: its JSON array never closes; write or copy it again")
+
+
+def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:
+    held: list[str] = []
+    for chunk in chunks:
+        *whole, rest = chunk.split("\n")
+        for line in whole:
+            yield "".join(held) + line + "\n"
+            held = []
+        held.append(rest)
+        if len(held) * CHUNK > MAX_RECORD_CHARS:
+            raise _too_long(name)
+    if any(held):
+        yield "".join(held)
+
+
+def _csv_header(lines: list[str], columns: Sequence[str], usual: str) -> tuple[int, str] | None:
+    """The first line that names a wanted column, and its delimiter. Lines above it are a title."""
+    for number, line in enumerate(lines):
+        for delimiter in dict.fromkeys(usual + ",;\t|"):
+            if len(line) < 1 << 16 and find_column(next(csv.reader([line], delimiter=delimiter), []), columns):
+                return number, delimiter
+    return None
+
+
+def _csv(chunks: Iterator[str], name: str, columns: Sequence[str], flag: str) -> Records:
+    csv.field_size_limit(MAX_RECORD_CHARS)
+    lines = _lines(chunks, name)
+    top = list(itertools.islice(lines, MAX_TITLE_ROWS + 1))
+    usual = "\t" if suffix(name) == ".tsv" else ","
+    if not (found := _csv_header(top, columns, usual)):
+        first = next((line for line in top if line.strip()), "")
+        raise missing_column(name, columns, re.split(r"[,;\t|]", first.strip()), flag)
+    skipped, delimiter = found
+    rows = csv.reader(itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True)
+    line = skipped + 1
+    try:
+        header = [cell.strip() for cell in next(rows)]
+        if twice := [column for column in columns if header.count(column) > 1]:
+            raise UserError(f"{name} has two columns named {twice[0]!r}; rename one")
+        width = max(i for i, cell in enumerate(header) if cell) + 1
+        line = skipped + rows.line_num + 1
+        for row in rows:
+            if any(cell.strip() for cell in row[width:]):
+                raise UserError(
+                    f"{name}, line {line} has {len(row)} cells and the header has {width}; put quotes around cells "
+                    f"that hold {delimiter!r}"
+                )
+            if any(cell.strip() for cell in row) and [cell.strip() for cell in row] != header:
+                yield f"{name}, line {line}", dict(itertools.zip_longest(header[:width], row[:width]))
+            line = skipped + rows.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f'{name}, line {line} is not valid CSV: {error}; quote the cell and double each " in it'
+        ) from None
+
+
+def parquet_batches(raw: IO[bytes], columns: Sequence[str] | None) -> Iterator[Any]:
+    """Arrow batches of a few megabytes."""
+    import pyarrow.parquet
+
+    table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+    for i in range(table.num_row_groups):
+        group = table.metadata.row_group(i)
+        rows = min(1024, max(1, group.num_rows * (4 << 20) // max(1, group.total_byte_size)))
+        yield from table.iter_batches(rows, row_groups=[i], columns=columns, use_threads=False)
+
+
+def parquet_schema(file: File) -> Any:
+    import pyarrow.parquet
+
+    with reading(file.url), file.open() as raw:
+        raw.seek(-4, io.SEEK_END)
+        if raw.read(4) != PARQUET_MAGIC:
+            raise UserError(f"{file.url} is a truncated parquet file; write or copy it again")
+        return pyarrow.parquet.read_schema(raw)
+
+
+def _parquet(file: File, columns: Sequence[str], flag: str) -> Records:
+    names = parquet_schema(file).names
+    if not (present := [name for column in columns if (name := find_column(names, [column]))]):
+        raise missing_column(file.url, columns, names, flag)
+    with file.open() as raw:
+        records = (record for batch in parquet_batches(raw, present) for record in batch.to_pylist())
+        yield from ((f"{file.url}, row {number}", record) for number, record in enumerate(records, 1))
+
+
+def layout(start: str, name: str, columns: Sequence[str]) -> str:
+    """json, csv or text, from a file's first characters, with its suffix to settle what they leave open."""
+    if suffix(name) in JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:', start):
+        return "json"
+    if suffix(name) in CSV_SUFFIXES:
+        return "csv"
+    first = start.partition("\n")[0]
+    gap = r"(?:[,;\t|])" if suffix(name) in PROSE_SUFFIXES else r"(?:[,;\t|] ?)"
+    looks_like_header = re.fullmatch(rf'"?\w*"?({gap}"?\w+"?)+', first[:4096])
+    return "csv" if looks_like_header and _csv_header([first], columns, ",") else "text"
+
+
+def _stream(
+    stream: IO[bytes], name: str, head: bytes, columns: Sequence[str], encoding: str | None, flag: str
+) -> Records:
+    if kind := next((kind for magic, kind in UNREAD.items() if head.startswith(magic)), None):
+        raise UserError(f"{name} is {kind}, which is not read; unpack it, or save it as text, CSV or JSON lines")
+    chunks = decode(stream, name, encoding, head)
+    start = next(chunks, "")
+    if not start:
+        return
+    chunks, kind = itertools.chain([start], chunks), layout(start, name, columns)
+    if kind == "text":
+        yield name, PlainText(chunks)
+    else:
+        yield from _json(chunks, name) if kind == "json" else _csv(chunks, name, columns, flag)
+
+
+class _Rejoined(io.RawIOBase):
+    """A stream with the bytes that were already taken from it put back."""
+
+    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
+        self.head, self.rest = io.BytesIO(head), rest
+
+    def read(self, size: int = -1) -> bytes:
+        return self.head.read(size) or self.rest.read(size)
+
+
+def read(file: File, columns: Sequence[str], encoding: str | None = None, flag: str = "") -> Records:
+    """`columns` are those of interest, of which a table must have one; `flag` is how the user names another."""
+    with reading(file.url):
+        if file.head().startswith(PARQUET_MAGIC):
+            yield from _parquet(file, columns, flag)
+            return
+        with file.open() as raw:
+            stream = decompressed(raw)
+            head = stream.read(512)
+            if head[257:263] not in (b"ustar\0", b"ustar ") or b"\0" not in head[:257]:
+                name = file.url if suffix(file.url) == suffix(file.name) else file.url.partition("?")[0]
+                yield from _stream(stream, name, head, columns, encoding, flag)
+                return
+            with tarfile.open(fileobj=_Rejoined(head, stream), mode="r|") as archive:  # type: ignore[call-overload]
+                for member in archive:
+                    base = PurePosixPath(member.name).name
+                    chosen = fnmatch.fnmatch(base, file.only) and not fnmatch.fnmatch(base, file.without)
+                    if member.isfile() and chosen and not base.startswith("."):
+                        inner = archive.extractfile(member)
+                        yield from _stream(inner, f"{file.url}/{member.name}", inner.read(512), columns, encoding, flag)
+            while stream.read(CHUNK):  # the decompressor checks its sum at the end
+                pass

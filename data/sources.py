@@ -1,0 +1,189 @@
+"""From what a user types after `--data` to sorted lists of training and validation files."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path, PurePosixPath
+
+from common.console import UserError, reason, say, warn
+from common.files import cache_dir, digest, read_json, write_json
+from data import named
+from data.files import File, is_http, is_url, suffix
+from data.records import CSV_SUFFIXES, JSON_SUFFIXES, PROSE_SUFFIXES
+
+SHARD_SUFFIXES = (".bin", ".npy")
+RECORD_SUFFIXES = (".parquet", *JSON_SUFFIXES, *CSV_SUFFIXES)
+TEXT_SUFFIXES = (*RECORD_SUFFIXES, *PROSE_SUFFIXES, ".tar", ".tgz")
+MANIFEST = "shards.json"
+COMPANIONS = ("meta.pkl", MANIFEST, "tokenizer_info.json", "tokenizer.json", "tokenizer.model")  # of token shards
+METADATA = re.compile(r"(dataset_(infos?|dict)|state|config|tokenizer_config|special_tokens_map)\.json")
+NOTES = re.compile(r"(readme|licen[cs]e|source|notice|citation|copying|changelog)s?(\.\w+)?", re.IGNORECASE)
+SPLITS = {"val": {"val", "valid", "validation"}, "train": {"train"}, "test": {"test"}}
+
+
+@dataclass
+class Source:
+    train: list[File] = field(default_factory=list)
+    val: list[File] = field(default_factory=list)
+    corpus: named.Named | None = None
+
+
+def _hidden(relative: str) -> bool:
+    parts = PurePosixPath(relative).parts
+    litter = relative.endswith((".tmp", "~")) or parts[-1].lower() in ("thumbs.db", "desktop.ini")
+    return litter or any(part.startswith((".", "~$", "__MACOSX", "__pycache__")) for part in parts)
+
+
+def _list_local(name: str) -> list[File] | File:
+    """One file that was named outright, or the files that a folder or glob holds."""
+    path = Path(name).expanduser()
+    if path.suffix == ".idx" or (not path.exists() and Path(f"{path}.bin").is_file()):  # Megatron's prefix
+        path = path.with_suffix(".bin") if path.suffix == ".idx" else Path(f"{path}.bin")
+    if path.exists() and not path.is_dir():
+        if not path.is_file():
+            raise UserError(f"{name} is a pipe or a device, and data is read more than once; save it to a file")
+        return File.at(path)
+    matches = [path] if path.exists() else [Path(match) for match in glob.glob(str(path), recursive=True)]
+    found, visited = [match for match in matches if not match.is_dir()], set()
+
+    def refuse(error: OSError) -> None:
+        raise UserError(f"cannot read {error.filename}: {reason(error)}")
+
+    for root in (match for match in matches if match.is_dir()):
+        for folder, subfolders, files in os.walk(root, onerror=refuse, followlinks=True):
+            again = os.path.realpath(folder) in visited  # through a link
+            visited.add(os.path.realpath(folder))
+            subfolders[:] = [] if again else sorted(sub for sub in subfolders if not _hidden(sub))
+            found += [] if again else [Path(folder, file) for file in files]
+    if not matches:
+        raise UserError(f"{name} is no file, folder or corpus name ({', '.join(named.CORPORA)}); check the path")
+    return [File.at(file) for file in set(found) if not _hidden(file.name) and (file.is_file() or not file.exists())]
+
+
+def _list_remote(url: str) -> list[File] | File:
+    """The listing is remembered, so that a run whose data is cached can start with the server out of reach."""
+    import fsspec
+
+    memo = cache_dir("listings") / f"{digest(url)}.json"
+    try:
+        filesystem, path = fsspec.url_to_fs(url)
+        if is_http(url):
+            single, files = True, [File.remote(url, filesystem.info(path))]
+        elif single := not glob.has_magic(path) and (info := filesystem.info(path))["type"] == "file":
+            files = [File.remote(url, info)]
+        else:
+            listing = (filesystem.glob if glob.has_magic(path) else filesystem.find)(path, detail=True)
+            root = re.split(r"[*?[]", path)[0].rpartition("/")[0]
+            files = [
+                File.remote(filesystem.unstrip_protocol(name), info)
+                for name, info in listing.items()
+                if info["type"] == "file" and not _hidden(name.removeprefix(root))
+            ]
+    except Exception as error:  # each store has its own kinds
+        cause = reason(error.__cause__ or error)
+        if not memo.exists():
+            raise UserError(f"cannot read {url}: {cause}; check the address, the network and your login") from error
+        warn(f"cannot reach {url} ({cause}); going by its last listing")
+        stored = read_json(memo)
+        single, files = stored["single"], [File(**entry | {"url": entry["url"] or url}) for entry in stored["files"]]
+    else:  # a typed URL may hold a key
+        entries = [asdict(file) | ({"url": ""} if single else {}) for file in files]
+        write_json(memo, {"single": single, "files": entries})
+    return files[0] if single else files
+
+
+def mention(files: list[File]) -> str:
+    return ", ".join(file.name for file in files[:3]) + (f" and {len(files) - 3:,} more" if len(files) > 3 else "")
+
+
+def _without_strays(name: str, files: list[File], is_pattern: bool) -> list[File]:
+    """Shards win over the text that they were made from, and a README among other kinds of file is not data."""
+    quiet = [f for f in files if f.name in COMPANIONS or suffix(f.name) == ".idx" or METADATA.fullmatch(f.name)]
+    files = [file for file in files if file not in quiet]
+    kept = [file for file in files if suffix(file.name) in SHARD_SUFFIXES]
+    if not kept:
+        kinds = {suffix(file.name) for file in files if not NOTES.fullmatch(file.name)}
+        kept = [file for file in files if suffix(file.name) in kinds or not kinds]
+        if not is_pattern:  # a glob chooses the kinds itself
+            kept = [file for file in kept if suffix(file.name) in TEXT_SUFFIXES] or [
+                f for f in kept if not suffix(f.name)
+            ]
+    if strays := sorted(set(files) - set(kept), key=lambda file: file.url):
+        say(f"data: in {name}, passing over {mention(strays)} (name a file to have it read)")
+    if not kept:
+        raise UserError(f"{name} holds no data files; they end in {', '.join(SHARD_SUFFIXES + TEXT_SUFFIXES)}")
+    return kept
+
+
+def _split(name: str, files: list[File]) -> Source:
+    """By the words in the files' names, or else in the names of the folders in which they differ."""
+    shared = len(os.path.commonprefix([file.url for file in files]).rpartition("/")[0])
+
+    def role(file: File) -> str | None:
+        for part in reversed(file.url[shared:].split("/")):
+            words = set(re.findall(r"[^\W\d_]+", part.lower()))
+            if found := next((split for split, names in SPLITS.items() if words & names), None):
+                return found
+        return None
+
+    roles = {file: role(file) for file in files}
+    val, test = ([file for file in files if roles[file] == split] for split in ("val", "test"))
+    if "train" not in roles.values():
+        test = []  # the word is then part of a title
+    elif val and test:
+        say(f"data: in {name}, passing over the test split, {mention(test)}")
+    if len(files) > 1 and all(re.fullmatch(r"shard_\d{5}\.parquet", file.name) for file in files):
+        val = files[-1:]  # nanochat
+    held_out = {*val, *test}
+    train = [file for file in files if file not in held_out]
+    return Source(train, val or test) if train else Source(files)
+
+
+def find(name: str) -> Source:
+    """A file, a folder, a glob, a URL, a corpus name or a Hugging Face data set's. What is on disk comes first."""
+    path, corpus = Path(name).expanduser(), None
+    if not name:
+        raise UserError("--data or --val_data has an empty name; is a shell variable unset?")
+    if name.startswith("file://"):
+        name = name.removeprefix("file://")
+    elif not is_url(name) and not os.path.exists(path):
+        if corpus := named.lookup(name):
+            name = corpus.url
+        elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.exists():
+            name = name if suffix(name) in SHARD_SUFFIXES + TEXT_SUFFIXES else named.HUB + name
+    listing = _list_remote(name) if is_url(name) else _list_local(name)
+    if isinstance(listing, File):
+        if listing.size == 0:
+            raise UserError(f"{listing.url} is empty; name a file that holds text or tokens")
+        if corpus and (member := corpus.held_out_member):
+            return Source([replace(listing, without=member)], [replace(listing, only=member)], corpus)
+        return Source([listing], [], corpus)
+    is_pattern = glob.has_magic(name) and not os.path.exists(path)
+    files = _without_strays(name, sorted(listing, key=lambda file: file.url), is_pattern)
+    return replace(_split(name, files), corpus=corpus)
+
+
+def find_all(names: Sequence[str]) -> list[Source]:
+    """Files that are named one by one, as a shell's glob does it, are split as that glob would be."""
+    found = [find(name) for name in names]
+    if len(found) > 1 and all(len(source.train) == 1 and not source.val and not source.corpus for source in found):
+        return [_split("the files named", [source.train[0] for source in found])]
+    return found
+
+
+def local_shard(file: File) -> Path:
+    """A shard on this disk, with the files beside it that describe it."""
+    if is_url(file.url) and "?" not in file.url:
+        import fsspec
+
+        folder = file.url.rpartition("/")[0]
+        filesystem = fsspec.url_to_fs(file.url)[0]
+        for name in (PurePosixPath(file.name).with_suffix(".idx").name, *COMPANIONS):
+            try:
+                info = filesystem.info(fsspec.url_to_fs(f"{folder}/{name}")[1])
+            except Exception:  # absent, or out of reach: any earlier download of it stands
+                continue
+            File.remote(f"{folder}/{name}", info).local()
+    return file.local()

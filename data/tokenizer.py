@@ -1,0 +1,261 @@
+"""Tokenizers behind one interface: bytes, nanoGPT's characters, SentencePiece and Hugging Face's."""
+
+import functools
+import io
+import json
+import pickle
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from common.console import UserError, reason
+from common.files import digest, read_json, replacing, write_json
+
+FORMAT = 1
+INFO = "tokenizer_info.json"  # beside prepared shards, and in a run's tokenizer/
+GPT2 = "openai-community/gpt2"
+PROBE = "It's  12345 naïve ﬁsh,\n\tЇжак 日本 🙂."
+MAX_META_BYTES = 32 << 20
+
+
+class Tokenizer:
+    """A document is `before`, the ids of its text, then `after`; either marker may be None."""
+
+    kind: str
+    name: str
+    before: int | None = None
+    after: int | None = None
+    pieces: list[str]  # each id's spelling
+    token_bytes: np.ndarray  # how many bytes of text each id stands for; 0 for special tokens
+    file: tuple[str, bytes] | None = None  # name and content of what `save` must keep
+
+    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        """No markers are added, and a special token's spelling is ordinary text."""
+        raise NotImplementedError
+
+    def decode(self, ids: Sequence[int]) -> str:
+        raise NotImplementedError
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0].tolist()
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.pieces)
+
+    @property
+    def separator(self) -> int | None:
+        """An id that stands between any two documents."""
+        return self.before if self.before is not None else self.after
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Equal for tokenizers that give the same ids, whatever their names."""
+        return digest([self.pieces, self.before, self.after, self.encode(PROBE)])[:16]
+
+    @functools.cached_property
+    def adds_space(self) -> bool:
+        """SentencePiece and its kin may put a space in front of the text."""
+        return int(self.token_bytes[self.encode("a")].sum()) == 2
+
+    @property
+    def lossless(self) -> bool:
+        """Do the tokens of an awkward text stand for exactly its bytes?"""
+        return int(self.token_bytes[self.encode(PROBE)].sum()) - self.adds_space == len(PROBE.encode())
+
+    def byte_counts(self, inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """The bytes of text that each target stands for: -1 for special tokens and for filler, which is negative."""
+        counts = np.where(targets < 0, 0, self.token_bytes[np.maximum(targets, 0)])
+        return np.where(counts == 0, -1, counts - (self.adds_space & (self.token_bytes[inputs] == 0)))
+
+    def save(self, folder: Path) -> None:
+        """`load(folder)` gives it back, with no network."""
+        folder.mkdir(exist_ok=True)
+        if self.file:
+            with replacing(folder / self.file[0]) as file:
+                file.write(self.file[1])
+        info = {"format": FORMAT, "kind": self.kind, "name": self.name, "before": self.before, "after": self.after}
+        write_json(folder / INFO, info | ({"characters": self.pieces} if self.kind == "characters" else {}))
+
+
+class Bytes(Tokenizer):
+    kind = name = "bytes"
+    before, after = 1, 2
+    pieces = ["<pad>", "<bos>", "<eos>", "<mask>", "<sep>", *(f"<0x{byte:02X}>" for byte in range(256))]  # noqa: RUF012
+    token_bytes = np.array([0] * 5 + [1] * 256)
+
+    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) + 5 for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(i - 5 for i in ids if i >= 5).decode(errors="replace")
+
+
+class Characters(Tokenizer):
+    kind = name = "characters"
+    adds_space, lossless = False, True
+
+    def __init__(self, characters: list[str]) -> None:
+        self.pieces, self.ids = characters, {character: i for i, character in enumerate(characters)}
+        self.token_bytes = np.array([len(character.encode(errors="replace")) for character in characters])
+        self.identity = digest(characters)[:16]
+
+    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        try:
+            return [np.array([self.ids[character] for character in text], np.int32) for text in texts]
+        except KeyError as error:
+            raise UserError(f"the text has {error}, which meta.pkl's characters lack; use --tokenizer bytes") from error
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(self.pieces[i] for i in ids)
+
+
+def _spaced_bytes(piece: str) -> int:
+    """Bytes of text in a piece that is spelled as SentencePiece does."""
+    return 1 if re.fullmatch(r"<0x[0-9A-F]{2}>", piece) else len(piece.replace("▁", " ").encode())
+
+
+class SentencePiece(Tokenizer):
+    kind = "sentencepiece"
+
+    def __init__(self, name: str, model: bytes) -> None:
+        import sentencepiece
+
+        self.name, self.file = name, ("tokenizer.model", model)
+        self.model = sp = sentencepiece.SentencePieceProcessor(model_proto=model)
+        self.pieces = [sp.id_to_piece(i) for i in range(sp.get_piece_size())]
+        special = [sp.is_control(i) or sp.is_unknown(i) for i in range(len(self.pieces))]
+        self.token_bytes = np.where(special, 0, [_spaced_bytes(piece) for piece in self.pieces])
+        if sp.eos_id() >= 0:
+            self.after = sp.eos_id()
+        elif sp.bos_id() >= 0:
+            self.before = sp.bos_id()
+
+    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.array(ids, np.int32) for ids in self.model.encode(texts, num_threads=1)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.model.decode(list(ids))
+
+
+class HuggingFace(Tokenizer):
+    kind = "huggingface"
+
+    def __init__(self, name: str, definition: bytes, settings: dict[str, Any]) -> None:
+        import tokenizers
+
+        self.name, self.file = name, ("tokenizer.json", definition)
+        text = definition.decode("utf-8-sig")
+        self.model = model = tokenizers.Tokenizer.from_str(text)
+        model.no_truncation()
+        model.no_padding()
+        model.encode_special_tokens = True
+        vocabulary = model.get_vocab()
+        self.pieces = [model.id_to_token(i) or "" for i in range(max(vocabulary.values()) + 1)]
+        parsed = json.loads(text)
+        byte_level = '"ByteLevel"' in json.dumps([parsed.get("decoder"), parsed.get("pre_tokenizer")])
+        self.token_bytes = np.array([len(piece) if byte_level else _spaced_bytes(piece) for piece in self.pieces])
+        for i, added in model.get_added_tokens_decoder().items():
+            self.token_bytes[i] = 0 if added.special else len(added.content.encode())
+
+        def marker(key: str, *usual: str) -> int | None:
+            named = settings.get(key)
+            named = named.get("content") if isinstance(named, dict) else named
+            return next((vocabulary[piece] for piece in (named, *usual) if piece in vocabulary), None)
+
+        self.before = marker("bos_token", "<|begin_of_text|>", "<s>", "<bos>", "<|endoftext|>", "[CLS]")
+        self.after = marker("eos_token", "</s>", "<eos>", "[SEP]") if self.before is None else None
+
+    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        return [
+            np.array(found.ids, np.int32) for found in self.model.encode_batch_fast(texts, add_special_tokens=False)
+        ]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.model.decode(list(ids))
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"it asks for the code {module}.{name}")
+
+
+def from_meta(path: Path) -> Tokenizer | int:
+    """nanoGPT's meta.pkl, read without running it: its characters, or else its vocabulary's size."""
+    try:
+        if path.stat().st_size > MAX_META_BYTES:
+            raise ValueError(f"it is over {MAX_META_BYTES >> 20} MB")
+        meta = _PlainUnpickler(io.BytesIO(path.read_bytes())).load()
+        size = meta["vocab_size"]
+        if not isinstance(size, int) or not 0 < size < 1 << 24:
+            raise ValueError("its vocab_size is not a vocabulary's size")
+        if "itos" not in meta:
+            return size
+        characters = [meta["itos"][i] for i in range(size)]
+        return Characters(characters) if all(isinstance(c, str) and len(c) == 1 for c in characters) else size
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise UserError(
+            f"{path} is not nanoGPT's plain dict: {reason(error)}; remove it and pass --vocab_size"
+        ) from error
+
+
+def _from_file(name: str, path: Path) -> Tokenizer:
+    content, settings = path.read_bytes(), path.with_name("tokenizer_config.json")
+    if content.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
+        return HuggingFace(name, content, read_json(settings) if settings.exists() else {})
+    if not content:
+        raise ValueError("the file is empty")
+    return SentencePiece(name, content)
+
+
+def _from_folder(name: str, folder: Path) -> Tokenizer:
+    info = read_json(folder / INFO, FORMAT) if (folder / INFO).exists() else {}
+    if info.get("kind") in ("bytes", "characters"):
+        return Bytes() if info["kind"] == "bytes" else Characters(info["characters"])
+    files = ["tokenizer.json"] * (info.get("kind") != "sentencepiece") + ["tokenizer.model", "spiece.model"]
+    if not (path := next((folder / file for file in files if (folder / file).exists()), None)):
+        raise ValueError("it has no tokenizer.json or tokenizer.model")
+    tokenizer = _from_file(info.get("name", name), path)
+    if info:
+        tokenizer.before, tokenizer.after = info["before"], info["after"]
+    return tokenizer
+
+
+def _from_hub(name: str) -> Tokenizer:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    repository = GPT2 if name == "gpt2" else name
+    for file in ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "spiece.model"):
+        try:  # a copy that is here already asks no server, and cannot change under a run
+            path = try_to_load_from_cache(repository, file) or hf_hub_download(repository, file)
+        except RemoteEntryNotFoundError:
+            continue
+        if isinstance(path, str) and file != "tokenizer_config.json":
+            return _from_file(name, Path(path))
+    raise ValueError("that Hugging Face model has no tokenizer.json or tokenizer.model")
+
+
+def load(name: str) -> Tokenizer:
+    """`bytes`, `gpt2`, a file, a folder (a run's or prepared shards' too) or a Hugging Face name."""
+    path = Path(name).expanduser()
+    try:
+        if name == "bytes":
+            return Bytes()
+        if name != "gpt2" and path.is_dir():
+            return _from_folder(name, path / "tokenizer" if (path / "tokenizer" / INFO).exists() else path)
+        if name != "gpt2" and path.exists():
+            return _from_file(name, path)
+        if path.suffix in (".json", ".model") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+            raise ValueError("there is no such file")
+        return _from_hub(name)
+    except UserError:
+        raise
+    except Exception as error:  # tokenizers raises bare Exception
+        raise UserError(
+            f"cannot load --tokenizer {name}: {reason(error)}; use bytes, gpt2, a SentencePiece model, or a Hugging "
+            "Face tokenizer's file or name"
+        ) from error
