@@ -1,0 +1,993 @@
+"""Pretrain a language model with Muon: the speedrun transformer, FELA (FNO + GLA) or GPT-2.
+
+    python train_gpt2_muon.py --data my_texts/
+    torchrun --nproc_per_node=8 train_gpt2_muon.py --preset speedrun-124m --data fineweb10B
+
+On tiny Shakespeare, `--preset sprint` passes nanoGPT's CPU recipe (2.72 bits per byte) in seconds, and `--preset cpu`
+gets below 2.25 in about a minute. docs/gpt2_muon.md is the manual.
+
+Muon: kellerjordan.github.io/posts/muon. Polar Express: arXiv 2505.16932. Gated linear attention: arXiv 2312.06635.
+The speedrun transformer follows the recipes of modded-nanogpt and nanochat.
+
+Shapes: B batch, T time, d width, H heads, D head width, V vocabulary, C chunk length, N chunks.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from common import flags
+from common.console import UserError, launch, say, warn
+from data.flags import TextFlags
+
+# ---- Config and presets ----
+
+Preset = Literal[
+    "smoke", "sprint", "cpu", "speedrun-124m", "gpt2-124m", "gpt2-small", "gpt2-1b", "gpt2-8b", "byte-125m"
+]
+
+
+@dataclass(kw_only=True)
+class Config(TextFlags, flags.RunFlags):
+    ALIASES: ClassVar = {
+        "config": "preset",
+        "data_dir": "data",
+        "val_shard": "val_data",
+        "ckpt_dir": "out_dir",
+        "checkpoint_every": "save_every",
+    }
+    # -- Run
+    preset: Preset | None = None
+    """A set of defaults, which replace those shown here; typed flags win. Default: gpt2-small on CUDA, else cpu."""
+    tokens: int = 2_000_000_000
+    """The length of the run in tokens, in place of --steps."""
+    total_batch: int = 131072
+    """Tokens a step, over all ranks: a multiple of --seq_len times the ranks."""
+    device_batch: int = 4
+    """At most this many sequences at a time on each rank. It changes memory and speed, not the result."""
+    init_from: str | None = None
+    """Start from the weights of a run, a checkpoint, a state-dict file or a Hugging Face GPT-2 (a name or folder)."""
+    sample_tokens: int = 200
+    """Tokens of text to generate when the run is done; 0 for none."""
+    # -- Data
+    data_format: Literal["parquet", "bin", "text", "bytes"] | None = None
+    """parquet: a column of ids. bin: bare int32 ids. text, bytes: text in GPT-2's or byte tokens. Default: detected."""
+    # -- Model
+    arch: Literal["fela", "speedrun", "gpt2"] = "fela"
+    """Another than the preset's keeps its width, depth, context and batch, and takes its own defaults for the rest."""
+    n_embd: int = 768
+    """Width. The preset's head width stays, so the number of heads follows."""
+    n_layer: int = 12
+    """Blocks."""
+    n_head: int = 0
+    """Heads; 0 derives them."""
+    mlp_width: int = 0
+    """Hidden width of the MLPs; 0 is 4 x --n_embd, or about 8/3 x for fela."""
+    seq_len: int = 1024
+    """Tokens of context."""
+    n_positions: int = 0
+    """gpt2: rows of the position table; 0 is --seq_len."""
+    fno_taps: int = 0
+    """fela: length of the convolution filters; 0 is half of --seq_len, at most 256."""
+    gla_chunk: int = 64
+    """fela: chunk length of the plain GLA scan; it never changes the result. Typed, it turns fla-core's kernel off."""
+    value_embeds: bool = True
+    """speedrun: add a learned vector per token to the values of every second layer."""
+    ngram_order: int = 2
+    """speedrun: a hashed embedding table for each n-gram length from 2 to this. 2 is the bigram table; 1 is none."""
+    ngram_rows: int = 0
+    """speedrun: rows of each such table; 0 is 5 x the vocabulary."""
+    windows: bool = True
+    """speedrun: three layers of four look back only a quarter of --seq_len, rounded up to a multiple of 128."""
+    softcap: float = 15.0
+    """speedrun: squash the logits into plus or minus this; 0 for no cap."""
+    # -- Optimizer
+    optimizer: Literal["muon", "adamw"] = "muon"
+    """For the blocks' matrices. All else takes AdamW."""
+    matrix_lr: float = 0.01
+    """Peak rate of the blocks' matrices. speedrun: 0.02; with --optimizer adamw: 0.002."""
+    emb_lr: float = 0.02
+    """Peak rate of the embedding tables at width 768, scaled by sqrt(768 / width). speedrun: 0.3; gpt2: 0.004."""
+    head_lr: float = 0.008
+    """speedrun: the same for the output matrix, which the others tie to the embedding."""
+    weight_decay: float = 0.1
+    """Of the blocks' matrices. speedrun: 0.28, falling to 0 over the run."""
+    lr_min_ratio: float = 0.1
+    """The last rate as a share of the peak. speedrun: 0.05."""
+    normuon: bool = False
+    """Even out the rows of Muon's update. speedrun: on."""
+    cautious_decay: bool = False
+    """Muon decays only the weights that its update already shrinks. speedrun: on."""
+    grad_clip: float = 1.0
+    """The gradient's largest global norm; 0 for no clipping."""
+    # -- Hardware
+    grad_checkpoint: bool = False
+    """Recompute each block in the backward pass: less memory, a third more work."""
+    num_gpus: int | None = None
+    """The ranks on this machine, as a check on torchrun's --nproc_per_node."""
+    instance_price: float = 12.0
+    """Dollars an hour for one machine, for the cost of a million tokens."""
+
+
+SMALL: dict[str, Any] = dict(arch="speedrun", device_batch=64, save_every=500)
+PRESETS: dict[str, dict[str, Any]] = {
+    "smoke": SMALL | dict(n_embd=64, n_layer=4, seq_len=64, total_batch=512, steps=20, log_every=1, val_tokens=16384)
+    | dict(sample_tokens=40, gla_chunk=16),
+    "sprint": SMALL | dict(n_embd=64, n_layer=1, seq_len=32, total_batch=2048, steps=200, ngram_order=4, ngram_rows=8192),
+    "cpu": SMALL | dict(n_embd=128, n_layer=2, seq_len=128, total_batch=2048, steps=1200, ngram_order=4, ngram_rows=8192)
+    | dict(log_every=20, val_every=400, val_tokens=262144),
+    "speedrun-124m": dict(arch="speedrun", total_batch=524288, device_batch=16, save_every=500),
+    "gpt2-124m": dict(arch="gpt2", total_batch=524288, device_batch=16, save_every=500),
+    "gpt2-small": dict(n_head=12, fno_taps=256),
+    "gpt2-1b": dict(n_embd=2048, n_layer=24, n_head=16, fno_taps=512, seq_len=2048),
+    "gpt2-8b": dict(n_embd=4096, n_layer=48, n_head=32, fno_taps=512, seq_len=2048),
+    "byte-125m": dict(n_embd=1024, n_head=16, fno_taps=256, seq_len=16384),
+}  # fmt: skip
+BYTE_PRESETS = ("smoke", "sprint", "cpu", "byte-125m")
+ARCH_DEFAULTS: dict[str, dict[str, Any]] = {
+    "fela": {},
+    "gpt2": dict(emb_lr=0.004),
+    "speedrun": dict(
+        matrix_lr=0.02, emb_lr=0.3, weight_decay=0.28, lr_min_ratio=0.05, normuon=True, cautious_decay=True
+    ),
+}
+ARCH_SHAPE = {  # the flags that make one architecture's model what it is
+    "fela": "fno_taps",
+    "gpt2": "n_positions",
+    "speedrun": "value_embeds ngram_order ngram_rows windows softcap",
+}
+SHAPE = "arch n_embd n_layer n_head mlp_width vocab_size"
+TUNED = {"n_head", "mlp_width", "fno_taps", "matrix_lr", "emb_lr", "weight_decay", "lr_min_ratio"}  # to a preset's arch
+
+if __name__ == "__main__":
+    typed_config = flags.parse(Config, __doc__)  # answers --help and a mistyped flag before the slow imports
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from common import schedules
+from common.batches import IGNORE, Batches, check_divides, validation_batches
+from common.devices import LossScale, Machine, pick_device
+from common.run import Run, show_flags
+from common.state import TorchState
+from common.weights import Weights
+from data import corpus
+from data.corpus import Corpus
+from data.tokenizer import Tokenizer
+
+
+def round_up(n: float, multiple: int) -> int:
+    return math.ceil(n / multiple) * multiple
+
+
+def resolve(config: Config) -> Config:
+    """A copy with every untyped flag settled, from the preset, the architecture and the other flags."""
+    c = replace(config)
+    c.fill(preset="gpt2-small" if pick_device(c.device).type == "cuda" else "cpu")
+    if c.preset not in PRESETS:
+        raise UserError(f"--preset {c.preset} is unknown; use one of {', '.join(PRESETS)}")
+    preset = dict(arch="fela", n_embd=768, n_head=0, mlp_width=0, save_every=50) | PRESETS[c.preset]
+    c.fill(arch=preset["arch"])
+    if c.arch != preset["arch"]:
+        preset = {name: value for name, value in preset.items() if name not in TUNED}
+    c.fill(**ARCH_DEFAULTS[c.arch] | preset | (dict(matrix_lr=0.002) if c.optimizer == "adamw" else {}))
+    c.require("n_embd n_layer seq_len total_batch device_batch gla_chunk ngram_order", lambda n: n > 0, "1 or more")
+    c.require(
+        "n_head mlp_width n_positions fno_taps ngram_rows softcap tokens sample_tokens matrix_lr emb_lr head_lr "
+        "weight_decay grad_clip instance_price",
+        lambda x: x >= 0,
+        "0 or more",
+    )
+    c.require("lr_min_ratio", lambda x: 0 <= x <= 1, "from 0 to 1")
+    c.require("ngram_order", lambda n: n <= len(HASH_FACTORS), f"at most {len(HASH_FACTORS)}")
+    c.require("ngram_rows", lambda n: n != 1, "2 or more")
+
+    def usual_head_width(d: int) -> int:
+        return max(1, {"fela": min(64, d // 2), "speedrun": 128 if d >= 256 else d // 2, "gpt2": min(64, d)}[c.arch])
+
+    d, preset_d = c.n_embd, int(preset["n_embd"])
+    D = preset_d // int(preset["n_head"]) if preset.get("n_head") else usual_head_width(preset_d)
+    derived = {
+        "n_head": max(1, d // (usual_head_width(d) if d % D else D)),
+        "mlp_width": round_up(8 * d / 3, 256 if d >= 256 else 64) if c.arch == "fela" else 4 * d,
+        "n_positions": c.seq_len,
+        "fno_taps": preset.get("fno_taps") or max(1, min(256, c.seq_len // 2)),
+    }
+    c.fill(**derived)
+    for name, value in derived.items():  # a typed 0 asks for the same
+        setattr(c, name, getattr(c, name) or value)
+    c.fill(vocab_size=261 if c.preset in BYTE_PRESETS else 50257)  # until `main` has seen the tokenizer
+    if c.total_batch % c.seq_len:
+        c.fill(total_batch=round_up(c.total_batch, 8 * c.seq_len))
+    if c.typed("tokens") or "steps" not in preset:
+        c.fill(steps=c.tokens // c.total_batch)
+    if d % c.n_head or (c.arch == "speedrun" and (d // c.n_head) % 2):
+        raise UserError(f"--n_embd {d} does not split into {c.n_head} heads of even width; change it or --n_head")
+    if c.arch == "gpt2" and c.seq_len > c.n_positions:
+        raise UserError(f"--seq_len {c.seq_len} is past the model's {c.n_positions} positions; lower it")
+    return c
+
+
+def check_flags(c: Config, data: Corpus, machine: Machine) -> None:
+    """Refuse what contradicts itself, and warn about what cannot act."""
+    c.check_run_flags()
+    if c.steps == 0 and c.typed("tokens"):
+        raise UserError(
+            f"--tokens {c.tokens} is less than one step of {c.total_batch}; raise it or lower --total_batch"
+        )
+    check_divides(
+        "--total_batch", c.total_batch, c.seq_len * machine.size, f"{machine.size} rank(s) x {c.seq_len} tokens"
+    )
+    fits = {"parquet": {"token parquet"}, "bin": data.kinds - {"text", "token parquet"}, None: data.kinds}
+    if data.kinds - fits.get(c.data_format, {"text"}) and not data.is_builtin:
+        raise UserError(
+            f"--data_format is {c.data_format}, but the data is {', '.join(data.kinds)}; leave the flag out"
+        )
+    if data.is_builtin and c.data_format in ("parquet", "bin"):
+        c.idle("data_format", "without --data")
+    for arch, names in ARCH_SHAPE.items():
+        if arch != c.arch:
+            c.idle(names + {"fela": " gla_chunk", "speedrun": " head_lr"}.get(arch, ""), f"with --arch {c.arch}")
+    if c.arch == "speedrun" and c.ngram_order == 1:
+        c.idle("ngram_rows", "with --ngram_order 1")
+    if c.arch == "speedrun" and (c.n_layer == 1 or c.seq_len <= 129):
+        c.idle("windows", "in one layer, or on a context that fits the window")
+    if c.optimizer != "muon":
+        c.idle("normuon cautious_decay", "without Muon")
+    if data.tokenizer is None:
+        c.idle("sample_tokens", "without a tokenizer")
+
+
+# ---- Model: shared parts ----
+
+
+def wide(x: Tensor) -> Tensor:
+    """At least fp32."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def norm(x: Tensor) -> Tensor:
+    return F.rms_norm(wide(x), (x.size(-1),), eps=1e-6)
+
+
+def linear(n_in: int, n_out: int, *, std: float = 0.0, bound: float = 0.0, bias: bool = False) -> nn.Linear:
+    """Normal with `std`, uniform within `bound`, or else zero."""
+    layer = nn.Linear(n_in, n_out, bias=bias)
+    nn.init.uniform_(layer.weight, -bound, bound) if bound else nn.init.normal_(layer.weight, std=std)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def table(rows: int, width: int, *, std: float = 0.0, bound: float = 0.0) -> nn.Embedding:
+    weight = torch.empty(rows, width)
+    weight = weight.uniform_(-bound, bound) if bound else weight.normal_(std=std) if std else weight.zero_()
+    return nn.Embedding.from_pretrained(weight, freeze=False)
+
+
+class LanguageModel(nn.Module):
+    """`model(ids)` gives logits (B, T, V); `model(ids, targets)` gives each target's loss in nats (B, T)."""
+
+    blocks: nn.ModuleList
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config, self.vocab_size = config, config.vocab_size or 0
+
+    def logits(self, ids: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, ids: Tensor, targets: Tensor | None = None) -> Tensor:
+        logits = wide(self.logits(ids))
+        if targets is None:
+            return logits
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE, reduction="none").view_as(
+            ids
+        )
+
+    def apply_block(self, block: nn.Module, *inputs: Any) -> Tensor:
+        if self.config.grad_checkpoint and torch.is_grad_enabled():
+            return checkpoint(block, *inputs, use_reentrant=False)
+        return block(*inputs)
+
+    def use_fast_paths(self, machine: Machine, compiled: bool) -> None:
+        """On an accelerator: compare each fast kernel with its plain twin, and switch to it if they agree."""
+
+    def mixing_flops(self) -> float:
+        """Forward FLOPs for a token, besides the matrices'. Here: causal attention in every layer."""
+        return 2 * self.config.n_layer * self.config.n_embd * self.config.seq_len
+
+    def flops_per_token(self) -> float:
+        """Forward and backward. Table look-ups and recomputation do not count."""
+        matrices = sum(layer.weight.numel() for layer in self.blocks.modules() if isinstance(layer, nn.Linear))
+        return 3 * (2 * (matrices + self.vocab_size * self.config.n_embd) + self.mixing_flops())
+
+
+def visible(query: Tensor, key: Tensor, window: int) -> Tensor:
+    return (key <= query) & (query - key <= window)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None = None, block_mask: Any = None) -> Tensor:
+    """Each token attends to itself and the `window` tokens before it (None: all). All of shape (B, T, H, D)."""
+    q, k, v = (x.transpose(1, 2).to(v.dtype) for x in (q, k, v))  # (B, H, T, D)
+    T = q.size(2)
+    if window is None or window >= T - 1:
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    elif block_mask is not None and block_mask.shape[-1] == T:
+        from torch.nn.attention.flex_attention import flex_attention
+
+        out = flex_attention(q, k, v, block_mask=block_mask)
+    else:
+        t = torch.arange(T, device=q.device)
+        out = F.scaled_dot_product_attention(q, k, v, attn_mask=visible(t[:, None], t, window))
+    return out.transpose(1, 2)
+
+
+def plain_attend(q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+    """`attend` with the scores written out: its plain twin."""
+    t = torch.arange(q.size(1), device=q.device)
+    scores = torch.einsum("bthd,bshd->bhts", q, k) / math.sqrt(q.size(-1))
+    scores = scores.masked_fill(~visible(t[:, None], t, len(t) if window is None else window), -math.inf)
+    return torch.einsum("bhts,bshd->bthd", wide(scores).softmax(-1).to(v.dtype), v)
+
+
+def trial_inputs(config: Config, machine: Machine, T: int) -> list[Tensor]:
+    """q, k and v to compare kernels on. They draw on no generator that the run uses."""
+    shape = (3, 1, T, config.n_head, config.n_embd // config.n_head)
+    return list(torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(machine.device, machine.dtype))
+
+
+def check_attention(model: LanguageModel, machine: Machine) -> None:
+    if not machine.fast_path_agrees("fused attention", attend, plain_attend, trial_inputs(model.config, machine, 256)):
+        for layer in model.modules():
+            if isinstance(layer, Attention | GPT2Attention):
+                layer.attend = plain_attend
+
+
+# ---- Model: the speedrun transformer ----
+
+HASH_FACTORS = (36313, 27191, 51647, 81929, 131071, 174763)  # for the token itself, the one before, ...
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE on the channel pairs (j, j + D/2): (a, b) -> (a cos + b sin, b cos - a sin). `sin` holds the signs."""
+    return x * cos + x.roll(x.size(-1) // 2, -1) * sin
+
+
+def ngram_hashes(ids: Tensor, order: int, rows: int) -> list[Tensor]:
+    """For n = 2 to `order`, the table row of the n tokens that end at each position; the last row where fewer do."""
+    t = torch.arange(ids.size(1), device=ids.device)
+    mixed, hashes = HASH_FACTORS[0] * ids, []
+    for back in range(1, order):
+        mixed = mixed ^ (HASH_FACTORS[back] * ids.roll(back, 1))
+        hashes.append(torch.where(t < back, rows - 1, mixed % (rows - 1)))
+    return hashes
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config, window: int | None, value_rows: int) -> None:
+        super().__init__()
+        d, bound = config.n_embd, math.sqrt(3 / config.n_embd)
+        self.n_head, self.window = config.n_head, window
+        self.attend: Callable[..., Tensor] = attend
+        self.q, self.k, self.v = (linear(d, d, bound=bound) for _ in range(3))
+        self.out = linear(d, d)
+        self.value_table = table(value_rows, d, bound=bound) if value_rows else None
+        if value_rows:
+            self.value_gate = linear(min(12, d), config.n_head)
+            nn.init.uniform_(self.value_gate.weight, 0, 0.02)
+
+    def forward(self, u: Tensor, ids: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        heads = (self.n_head, -1)
+        q, k, v = (layer(u).unflatten(-1, heads) for layer in (self.q, self.k, self.v))  # (B, T, H, D)
+        if self.value_table is not None:
+            gate = 3 * self.value_gate(u[..., :12]).sigmoid()  # (B, T, H)
+            v = v + gate[..., None] * self.value_table(ids).unflatten(-1, heads).to(v.dtype)
+        q, k = (rotate(norm(x), cos, sin) for x in (q, k))  # a rotation keeps the norm, so the two commute
+        return self.out(self.attend(q, k, v, self.window).flatten(2))
+
+
+class SpeedrunBlock(nn.Module):
+    def __init__(self, config: Config, window: int | None, value_rows: int) -> None:
+        super().__init__()
+        self.attention = Attention(config, window, value_rows)
+        self.up = linear(config.n_embd, config.mlp_width, bound=0.4 * math.sqrt(3 / config.n_embd))
+        self.down = linear(config.mlp_width, config.n_embd)
+
+    def forward(self, x: Tensor, ids: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        x = x + self.attention(norm(x), ids, cos, sin)
+        hidden = F.relu(self.up(norm(x)))
+        return x + self.down(hidden * hidden)
+
+
+class Speedrun(LanguageModel):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        d, L, padded = config.n_embd, config.n_layer, round_up(self.vocab_size, 64)
+        window = round_up(config.seq_len / 4, 128)
+        self.windows = [window if config.windows and i % 4 != 3 and i != L - 1 else None for i in range(L)]
+        self.embed = table(padded, d, std=0.8)
+        self.ngrams = nn.ModuleList(
+            table(config.ngram_rows or 5 * self.vocab_size, d) for _ in range(1, config.ngram_order)
+        )
+        value_rows = [padded if config.value_embeds and (L - 1 - i) % 2 == 0 else 0 for i in range(L)]
+        self.blocks = nn.ModuleList(SpeedrunBlock(config, self.windows[i], value_rows[i]) for i in range(L))
+        self.head = linear(d, padded, std=0.001)
+        # Before each block, the stream is remixed with the token's embedding and its n-grams'.
+        self.stream_gains = nn.Parameter(torch.linspace(1.15, 1.05, L))
+        self.embed_gains = nn.Parameter(torch.linspace(0.20, 0.05, L))
+        self.ngram_gains = nn.Parameter(torch.full((L,), 0.1)) if self.ngrams else None
+
+    def logits(self, ids: Tensor) -> Tensor:
+        config, D = self.config, self.config.n_embd // self.config.n_head
+        x = x0 = norm(self.embed(ids))  # (B, T, d)
+        t, j = (torch.arange(n, device=x.device, dtype=x.dtype) for n in (ids.size(1), D // 2))
+        angles = t[:, None, None] * 100000 ** (-2 * j / D)  # (T, 1, D/2)
+        cos, sin = 1.2 * angles.cos(), 1.2 * angles.sin()  # 1.2 is the gain of the QK-norm
+        cos, sin = torch.cat([cos, cos], -1), torch.cat([sin, -sin], -1)
+        if self.ngram_gains is not None:
+            hashes = ngram_hashes(ids, config.ngram_order, config.ngram_rows or 5 * self.vocab_size)
+            first, *others = (lookup(rows) for lookup, rows in zip(self.ngrams, hashes, strict=True))
+            ngrams = sum(others, first)
+        for i, block in enumerate(self.blocks):
+            x = self.stream_gains[i] * x + self.embed_gains[i] * x0
+            if self.ngram_gains is not None:
+                x = x + self.ngram_gains[i] * ngrams
+            x = self.apply_block(block, x, ids, cos, sin)
+        # A GPU wants the padded matrix; a CPU would only do more work with it.
+        logits = F.linear(norm(x), self.head.weight[: self.vocab_size if x.is_cpu else None])[..., : self.vocab_size]
+        return config.softcap * torch.tanh(wide(logits) / config.softcap) if config.softcap else logits
+
+    def use_fast_paths(self, machine: Machine, compiled: bool) -> None:
+        check_attention(self, machine)
+        T, window = self.config.seq_len, self.windows[0]
+        if not (compiled and machine.device.type == "cuda" and window and window < T - 1):
+            return
+        from torch.nn.attention.flex_attention import create_block_mask
+
+        mask = create_block_mask(lambda b, h, t, s: visible(t, s, window), None, None, T, T, machine.device)
+
+        def flex(q: Tensor, k: Tensor, v: Tensor, window: int = window) -> Tensor:
+            return attend(q, k, v, window, mask if torch.compiler.is_compiling() else None)  # it is slow uncompiled
+
+        inputs = trial_inputs(self.config, machine, T)
+        if machine.fast_path_agrees(
+            "FlexAttention", torch.compile(flex), lambda *qkv: attend(*qkv, window=window), inputs
+        ):
+            for layer in self.modules():
+                if isinstance(layer, Attention) and layer.window:
+                    layer.attend = flex
+
+    def mixing_flops(self) -> float:
+        T = self.config.seq_len
+        reach = [min(window or T, T) for window in self.windows]
+        return sum(4 * self.config.n_embd * w * (1 - w / (2 * T)) for w in reach)
+
+
+# ---- Model: FELA, Fourier convolutions with gated linear attention in every fourth layer ----
+
+
+def causal_convolution(u: Tensor, taps: Tensor) -> Tensor:
+    """y[t, c] = sum_j taps[c, j] u[t - j, c], through the FFT. u is (B, T, d) and taps is (d, M)."""
+    T = u.size(1)
+    taps = taps[:, :T]
+    n = 1 << (T + taps.size(1) - 2).bit_length()  # any less would wrap the future round into the past
+    spectrum = torch.fft.rfft(wide(u).transpose(1, 2), n) * torch.fft.rfft(wide(taps), n)  # (B, d, n/2 + 1)
+    return torch.fft.irfft(spectrum, n)[..., :T].transpose(1, 2)
+
+
+def chunked_gla(q: Tensor, k: Tensor, v: Tensor, g: Tensor, chunk: int = 64) -> Tensor:
+    """S_t = exp(g_t) S_{t-1} + k_t v_t^T and o_t = S_t^T q_t / sqrt(D), as matmuls over chunks.
+
+    q, k and v are (B, T, H, D); g, the log of the forget gate, is (B, T, H).
+    """
+    B, T, H, D = q.shape
+    C = min(chunk, T)
+    q, k, v, g = (  # (B, H, N, C, D); the padding of a last short chunk writes and forgets nothing
+        F.pad(x, (0, 0, 0, 0, 0, -T % C)).unflatten(1, (-1, C)).permute(0, 3, 1, 2, 4) for x in (q, k, v, g[..., None])
+    )
+    gamma = g.cumsum(3)  # (B, H, N, C, 1)
+    future = torch.ones(C, C, dtype=torch.bool, device=q.device).triu(1)
+    decay = (gamma - gamma.mT).masked_fill(future, -math.inf).exp()  # masked before exp, which would overflow
+    writes = (k * (gamma[..., -1:, :] - gamma).exp()).mT @ v  # (B, H, N, D, D)
+    states = [gamma.new_zeros(B, H, D, D)]  # at each chunk's start
+    for write, kept in zip(writes.unbind(2)[:-1], gamma[..., -1:, :].exp().unbind(2), strict=False):
+        states.append(kept * states[-1] + write)
+    out = ((q @ k.mT) * decay) @ v + gamma.exp() * (q @ torch.stack(states, 2))
+    return out.permute(0, 2, 3, 1, 4).flatten(1, 2)[:, :T] / math.sqrt(D)
+
+
+def fla_gla(q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> Tensor:
+    from fla.ops.simple_gla import chunk_simple_gla
+
+    return chunk_simple_gla(q, k, v, g)[0]
+
+
+class FNO(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.taps = nn.Parameter(0.02 * torch.randn(config.n_embd, config.fno_taps))
+        self.out = linear(config.n_embd, config.n_embd)
+
+    def forward(self, u: Tensor) -> Tensor:
+        return self.out(causal_convolution(u, self.taps))
+
+
+class GLA(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        d, self.n_head, self.chunk, self.use_fla = config.n_embd, config.n_head, config.gla_chunk, False
+        self.q, self.k, self.v = (linear(d, d, std=0.02) for _ in range(3))
+        self.out = linear(d, d)
+        self.forget = linear(d, config.n_head)
+        # The heads start with memories of 4 to 512 tokens: logit(1 - 2^-e) = ln(2^e - 1).
+        self.forget_bias = nn.Parameter((2 ** torch.linspace(2, 9, config.n_head) - 1).log())
+
+    def forward(self, u: Tensor) -> Tensor:
+        q, k, v = (layer(u).unflatten(-1, (self.n_head, -1)) for layer in (self.q, self.k, self.v))  # (B, T, H, D)
+        g = F.logsigmoid(wide(self.forget(u)) + self.forget_bias)  # (B, T, H)
+        out = fla_gla(q, k, v, g) if self.use_fla else chunked_gla(q, k, v, g, self.chunk)
+        return self.out(norm(out).flatten(2))
+
+
+class FelaBlock(nn.Module):
+    def __init__(self, config: Config, mixer: nn.Module) -> None:
+        super().__init__()
+        self.mixer = mixer
+        self.gate, self.up = (linear(config.n_embd, config.mlp_width, std=0.02) for _ in range(2))
+        self.down = linear(config.mlp_width, config.n_embd)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.mixer(norm(x))
+        u = norm(x)
+        return x + self.down(F.silu(self.gate(u)) * self.up(u))
+
+
+class Fela(LanguageModel):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        L = config.n_layer
+        self.embed = table(self.vocab_size, config.n_embd, std=2 / config.n_embd)  # small: the tied head echoes it
+        mixers = (GLA(config) if i % 4 == min(3, L - 1) else FNO(config) for i in range(L))
+        self.blocks = nn.ModuleList(FelaBlock(config, mixer) for mixer in mixers)
+
+    def logits(self, ids: Tensor) -> Tensor:
+        x = norm(self.embed(ids))
+        for block in self.blocks:
+            x = self.apply_block(block, x)
+        return F.linear(norm(x), self.embed.weight)
+
+    def use_fast_paths(self, machine: Machine, compiled: bool) -> None:
+        if machine.device.type != "cuda" or self.config.typed("gla_chunk"):
+            say("GLA: the plain chunked scan")
+            return
+        q, k, v = trial_inputs(self.config, machine, 200)
+        agrees = machine.fast_path_agrees(
+            "fla-core's GLA", fla_gla, chunked_gla, [q, k, v, F.logsigmoid(wide(q[..., 0]) + 3)]
+        )
+        for layer in self.modules():
+            if isinstance(layer, GLA):
+                layer.use_fla = agrees
+
+    def mixing_flops(self) -> float:
+        c, gla_layers = self.config, sum(isinstance(layer, GLA) for layer in self.modules())
+        scan = 4 * c.n_embd * (c.n_embd // c.n_head)  # write to the state and read it
+        fft = 10 * c.n_embd * math.log2(2 * c.seq_len)  # two real transforms of twice the length
+        return gla_layers * scan + (c.n_layer - gla_layers) * fft
+
+
+# ---- Model: GPT-2 ----
+
+
+class GPT2Attention(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        d, self.n_head = config.n_embd, config.n_head
+        self.attend: Callable[..., Tensor] = attend
+        self.q, self.k, self.v = (linear(d, d, std=0.02, bias=True) for _ in range(3))  # apart, for Muon
+        self.out = linear(d, d, std=0.02 / math.sqrt(2 * config.n_layer), bias=True)
+
+    def forward(self, u: Tensor) -> Tensor:
+        q, k, v = (layer(u).unflatten(-1, (self.n_head, -1)) for layer in (self.q, self.k, self.v))  # (B, T, H, D)
+        return self.out(self.attend(q, k, v).flatten(2))
+
+
+class GPT2Block(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        d = config.n_embd
+        self.norm1, self.attention, self.norm2 = nn.LayerNorm(d), GPT2Attention(config), nn.LayerNorm(d)
+        self.up = linear(d, config.mlp_width, std=0.02, bias=True)
+        self.down = linear(config.mlp_width, d, std=0.02 / math.sqrt(2 * config.n_layer), bias=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attention(self.norm1(x))
+        return x + self.down(F.gelu(self.up(self.norm2(x)), approximate="tanh"))
+
+
+class GPT2(LanguageModel):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.embed = table(self.vocab_size, config.n_embd, std=0.02)
+        self.positions = table(config.n_positions, config.n_embd, std=0.02)
+        self.blocks = nn.ModuleList(GPT2Block(config) for _ in range(config.n_layer))
+        self.final_norm = nn.LayerNorm(config.n_embd)
+
+    def logits(self, ids: Tensor) -> Tensor:
+        x = self.embed(ids) + self.positions.weight[: ids.size(1)]
+        for block in self.blocks:
+            x = self.apply_block(block, x)
+        return F.linear(self.final_norm(x), self.embed.weight)
+
+    def use_fast_paths(self, machine: Machine, compiled: bool) -> None:
+        check_attention(self, machine)
+
+
+def from_hugging_face(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers' GPT-2 weights under our names. Its matrices are (in, out), and q, k and v are one."""
+    names = {"wte": "embed", "wpe": "positions", "ln_f": "final_norm", "h": "blocks", "ln_1": "norm1", "ln_2": "norm2"}
+    layers = {"attn.c_proj": "attention.out", "mlp.c_fc": "up", "mlp.c_proj": "down"}
+    ours = {}
+    for name, tensor in theirs.items():
+        if name.endswith((".attn.bias", ".attn.masked_bias")) or name == "lm_head.weight":  # masks; the tied head
+            continue
+        tensor = tensor.t() if ".c_" in name else tensor
+        name = ".".join(names.get(word, word) for word in name.removeprefix("transformer.").split("."))
+        for old, new in layers.items():
+            name = name.replace(old, new)
+        if "attn.c_attn" in name:
+            ours |= {
+                name.replace("attn.c_attn", f"attention.{x}"): w for x, w in zip("qkv", tensor.chunk(3), strict=True)
+            }
+        else:
+            ours[name] = tensor
+    return ours
+
+
+def adopt_shape(config: Config, source: Weights) -> None:
+    """Take the untyped model flags from where --init_from's weights were trained, and refuse typed ones that differ."""
+    shape = source.flags
+    if hf := source.hugging_face_config:
+        ours = dict(
+            model_type="gpt2", activation_function="gelu_new", layer_norm_epsilon=1e-5, tie_word_embeddings=True
+        )
+        ours |= dict(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
+        if odd := [key for key, value in ours.items() if hf.get(key, value) != value]:
+            raise UserError(f"--init_from {config.init_from} has {odd[0]} = {hf[odd[0]]}; only a plain GPT-2 fits")
+        shape = {name: hf[name] for name in ("n_embd", "n_layer", "n_head", "n_positions", "vocab_size") if name in hf}
+        shape |= dict(arch="gpt2", mlp_width=hf.get("n_inner") or 0)
+        config.choose(matrix_lr=2e-4 if config.optimizer == "muon" else 5e-5, emb_lr=1e-4)  # gentle, for fine-tuning
+    if shape.get("arch") in ARCH_SHAPE:
+        shape = {name: shape[name] for name in f"{SHAPE} {ARCH_SHAPE[shape['arch']]}".split() if name in shape}
+        for name, value in shape.items():
+            if config.typed(name) and getattr(config, name) != value != 0:
+                raise UserError(
+                    f"--{name} is {getattr(config, name)}, but {value} in --init_from's model; leave it out"
+                )
+        config.choose(**shape)
+
+
+def build_model(config: Config) -> LanguageModel:
+    """With fresh weights; `main` then loads --init_from's or a checkpoint's."""
+    config = resolve(config)
+    return {"speedrun": Speedrun, "fela": Fela, "gpt2": GPT2}[config.arch](config)
+
+
+# ---- Optimizer and parameter groups ----
+
+POLAR_EXPRESS = (
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+
+
+def orthogonalize(X: Tensor, dtype: torch.dtype) -> Tensor:
+    """Bring the singular values of each matrix of the stack (K, m, n) near 1, with five odd polynomials."""
+    tall = X.size(1) > X.size(2)
+    Y = (X / (1.02 * torch.linalg.matrix_norm(X, keepdim=True) + 1e-6)).to(dtype)
+    Y = Y.mT if tall else Y
+    for a, b, c in POLAR_EXPRESS:
+        A = Y @ Y.mT
+        Y = torch.baddbmm(Y, torch.baddbmm(A, A, A, beta=b, alpha=c), Y, beta=a)  # aY + (bA + cA^2)Y
+    return (Y.mT if tall else Y).to(X.dtype)
+
+
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum, orthogonalized. Matrices of one shape form a group and are updated as one stack.
+
+    Of K such matrices, each of N ranks updates ceil(K / N), holds the state of those alone, and sends them to the rest.
+    """
+
+    def __init__(
+        self, params: Iterable[Tensor], lr: float, weight_decay: float = 0.0, momentum: float = 0.95,
+        normuon: bool = False, cautious: bool = False, dtype: torch.dtype = torch.float32, rank: int = 0, ranks: int = 1,
+    ) -> None:  # fmt: skip
+        by_shape: dict[torch.Size, list[Tensor]] = {}
+        for p in params:
+            by_shape.setdefault(p.shape, []).append(p)
+        defaults = dict(lr=lr, weight_decay=weight_decay, momentum=momentum)
+        super().__init__([dict(params=same) for same in by_shape.values()], defaults)
+        self.normuon, self.cautious, self.dtype, self.ranks = normuon, cautious, dtype, ranks
+        self.stacks = []
+        for (m, n), same in by_shape.items():
+            share = math.ceil(len(same) / ranks)
+            mine = same[rank * share : (rank + 1) * share]  # the last ranks may get fewer, or none
+            stack = {"momentum": same[0].new_zeros(len(mine), m, n)}
+            if normuon:
+                stack["power"] = same[0].new_zeros((len(mine), m, 1) if m >= n else (len(mine), 1, n))
+            self.stacks.append((mine, stack))
+            for i, p in enumerate(mine):  # views, so that a checkpoint has each under its parameter's name
+                self.state[p] = {name: tensor[i] for name, tensor in stack.items()}
+
+    def updated(self, mine: list[Tensor], stack: dict[str, Tensor], group: dict[str, Any]) -> Tensor:
+        W = torch.stack(mine)  # (K, m, n)
+        G = torch.stack([torch.zeros_like(p) if p.grad is None else p.grad for p in mine])
+        m, n = W.shape[1:]
+        stack["momentum"].lerp_(G, 1 - group["momentum"])
+        X = orthogonalize(G.lerp_(stack["momentum"], group["momentum"]), self.dtype)
+        if self.normuon:  # divide each row (or column) by its running RMS, and keep the matrix's norm
+            power = X.square().mean(2 if m >= n else 1, keepdim=True)
+            scale = stack["power"].lerp_(power, 0.1).clamp_min(1e-10).rsqrt()
+            before, after = power.sum((1, 2), keepdim=True), (power * scale.square()).sum((1, 2), keepdim=True)
+            X = X * (scale * (before / after.clamp_min(1e-30)).sqrt())
+        W.sub_(W * (X * W >= 0) if self.cautious else W, alpha=group["lr"] * group["weight_decay"])
+        return W.sub_(X, alpha=group["lr"] * math.sqrt(max(1, m / n)))
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        arriving = []
+        for group, (mine, stack) in zip(self.param_groups, self.stacks, strict=True):
+            params, work = group["params"], None
+            W = self.updated(mine, stack, group) if mine else stack["momentum"]  # (K, m, n), or (0, m, n)
+            if self.ranks > 1:
+                sent = F.pad(W, (0, 0, 0, 0, 0, math.ceil(len(params) / self.ranks) - len(mine)))
+                W = sent.new_empty(self.ranks * len(sent), *sent.shape[1:])
+                work = torch.distributed.all_gather(list(W.chunk(self.ranks)), sent, async_op=True)
+            arriving.append((params, W, work))
+        for params, W, work in arriving:
+            if work is not None:
+                work.wait()
+            torch._foreach_copy_(params, W[: len(params)].unbind())
+
+
+def build_optimizers(model: LanguageModel, machine: Machine) -> list[torch.optim.Optimizer]:
+    """The first is that of the blocks' matrices. Every parameter is in one group, those that you add included."""
+    c, s = model.config, math.sqrt(768 / model.config.n_embd)
+    tables = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
+    recipes: dict[str, dict[str, Any]] = {
+        "table": dict(lr=c.emb_lr * s),
+        "head": dict(lr=c.head_lr * s, betas=(0.8, 0.96), weight_decay=0.01),
+        "vector": dict(lr=c.matrix_lr * s),
+    }
+    if c.arch == "speedrun":
+        recipes["table"] |= dict(betas=(0.8, 0.995), weight_decay=0.001)
+        recipes["value_table"] = recipes["table"] | dict(lr=c.emb_lr * s / 2, weight_decay=0.01)
+        recipes["stream_gains"] = dict(lr=0.005, weight_decay=0.05)
+        recipes["embed_gains"] = recipes["ngram_gains"] = dict(lr=0.5, betas=(0.96, 0.95))
+    matrices: list[Tensor] = []
+    members: dict[str, list[Tensor]] = {kind: [] for kind in recipes}
+    for name, p in model.named_parameters():
+        if not p.requires_grad:
+            continue
+        if kind := next((word for word in name.split(".") if word in recipes), None):
+            members[kind].append(p)
+        elif id(p) in tables:
+            members["table"].append(p)
+        else:
+            (matrices if p.ndim == 2 else members["vector"]).append(p)
+
+    adam: dict[str, Any] = dict(betas=(0.8, 0.95), eps=1e-10 if c.arch == "speedrun" else 1e-8, fused=True)
+    groups = [dict(params=params, **recipes[kind]) for kind, params in members.items() if params]
+    first: torch.optim.Optimizer
+    if c.optimizer == "muon":
+        on_gpu = machine.device.type == "cuda" and machine.precision == "bf16"
+        first = Muon(
+            matrices, c.matrix_lr, c.weight_decay, normuon=c.normuon, cautious=c.cautious_decay,
+            dtype=torch.bfloat16 if on_gpu else torch.float32, rank=machine.rank, ranks=machine.size,
+        )  # fmt: skip
+    else:
+        first = torch.optim.AdamW(matrices, c.matrix_lr, weight_decay=c.weight_decay, **adam)
+    optimizers = [first, torch.optim.AdamW(groups, weight_decay=0.0, **adam)]
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["peak_lr"] = group["lr"]
+    return optimizers
+
+
+def apply_schedule(optimizers: list[torch.optim.Optimizer], config: Config, done: int) -> None:
+    """Set the rates, and for speedrun Muon's momentum and the decay, for the step after `done` steps."""
+    S, decay_steps = config.steps, round(0.65 * config.steps)
+    if config.arch == "speedrun":
+        multiplier = schedules.wsd(done, S, min(40, math.ceil(S / 10)), decay_steps, "linear", config.lr_min_ratio)
+        momentum = 0.85 + 0.12 * schedules.progress(done, 0, min(400, math.ceil(0.35 * S)))
+        momentum -= 0.07 * schedules.progress(done, S - decay_steps, decay_steps)
+        for group in optimizers[0].param_groups:
+            group.update(momentum=momentum, weight_decay=config.weight_decay * schedules.cosine(done, S, warmup=0))
+    else:
+        multiplier = schedules.cosine(done, S, max(1, round(0.01 * S)), config.lr_min_ratio)
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * multiplier
+
+
+# ---- Evaluation and sampling ----
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, data: Corpus, config: Config, machine: Machine) -> dict[str, float]:
+    """The mean loss over every validation target, and bits per byte over the targets that are text."""
+    sums = np.zeros(4)  # nats, targets, nats of text, bytes of text
+    model.eval()
+    for inputs, targets in validation_batches(data.val, config.seq_len, config.device_batch, machine):
+        with machine.autocast():
+            losses = model(*(torch.from_numpy(x).to(machine.device) for x in (inputs, targets)))
+        sums += data.score(inputs, targets, losses.cpu().numpy())
+    model.train()
+    return data.validation_row(machine.sum(torch.from_numpy(sums)).numpy())
+
+
+@torch.no_grad()
+def sample(model: nn.Module, tokenizer: Tokenizer, prompt: list[int], config: Config, machine: Machine) -> str:
+    """Continue the prompt at temperature 0.8, running the plain forward pass again for each token."""
+    ids, generator = list(prompt), torch.Generator().manual_seed(config.seed)
+    model.eval()
+    for _ in range(config.sample_tokens):
+        with machine.autocast():
+            logits = model(torch.tensor([ids[-config.seq_len :]], device=machine.device))[0, -1, : tokenizer.vocab_size]
+        ids.append(int(torch.multinomial((logits.cpu() / 0.8).softmax(-1), 1, generator=generator)))
+    model.train()
+    return tokenizer.decode(ids)
+
+
+def describe_model(config: Config, machine: Machine) -> None:
+    """Count parameters and memory without allocating any, and refuse a model that cannot fit."""
+    with torch.device("meta"):
+        model = build_model(config)
+    count = sum(p.numel() for p in model.parameters())
+    matrices = sum(layer.weight.numel() for layer in model.blocks.modules() if isinstance(layer, nn.Linear))
+    moments = 2 * count - (2 - 1 / machine.size) * matrices * (config.optimizer == "muon")
+    state = 4 * (2 * count + moments)  # weights, gradients and moments, in fp32
+    layers = 1 if config.grad_checkpoint else config.n_layer
+    per_token = layers * (24 * config.n_embd + 3 * config.mlp_width * machine.dtype.itemsize)
+    per_token += 4 * config.n_layer * config.n_embd + 14 * model.vocab_size
+    rows = config.total_batch // config.seq_len // machine.size
+    activations = min(rows, config.device_batch) * config.seq_len * per_token
+    say(f"model: {config.arch}, {count:,} parameters, {model.flops_per_token():,.0f} FLOPs a token")
+    say(
+        f"batch: {machine.size} rank(s) x {rows} sequences x {config.seq_len} tokens, in {math.ceil(rows / config.device_batch)} micro-step(s)"
+    )
+    say(
+        f"memory per device: {state / 1e9:,.2f} GB of weights, gradients and optimizer, and roughly {activations / 1e9:,.2f} GB of activations"
+    )
+    if state > machine.memory_bytes():
+        message = f"the model needs {state / 1e9:,.1f} GB on a device with {machine.memory_bytes() / 1e9:,.1f} GB"
+        if not config.dry_run:
+            raise UserError(f"{message}; choose a smaller --preset, --n_embd or --n_layer")
+        warn(message)
+
+
+# ---- Training ----
+
+
+def load_data(typed: Config, source: Weights | None) -> tuple[Config, Corpus]:
+    """Resolve the flags and read the data, on which the vocabulary and the built-in corpus's batch and steps depend."""
+    if typed.typed("steps") and typed.typed("tokens"):
+        raise UserError("--steps and --tokens both set the length of the run; keep one")
+    config = replace(typed)
+    if source:
+        adopt_shape(config, source)
+    config = resolve(config)
+    if not config.typed("preset"):
+        say(
+            f"preset: {config.preset}, as there is {'no' if config.preset == 'cpu' else 'a'} CUDA device (--preset changes it)"
+        )
+    if implied := {"text": "gpt2", "bytes": "bytes"}.get(config.data_format or ""):
+        if config.tokenizer not in (None, implied):
+            raise UserError(
+                f"--data_format {config.data_format} means --tokenizer {implied}, not {config.tokenizer}; keep one"
+            )
+        config.choose(tokenizer=implied)
+    config.fill(vocab_size=None, token_dtype="int32" if config.data_format == "bin" else None)
+    data = corpus.load(config, "bytes" if config.preset in BYTE_PRESETS else "gpt2", source and source.tokenizer)
+    config.choose(vocab_size=data.vocab_size)
+    config.fill(tokenizer=data.tokenizer and data.tokenizer.name)
+    if data.is_builtin:
+        rows = data.shrunk(config.total_batch // config.seq_len, config.seq_len)
+        config.choose(total_batch=rows * config.seq_len)
+        if not config.typed("tokens"):
+            config.choose(steps=min(config.steps, data.few_passes(config.total_batch)))
+        config = resolve(config)
+    config.fill(tokens=config.steps * config.total_batch)
+    return config, data
+
+
+def main(config: Config) -> Path | None:
+    """Train, and return the run folder."""
+    Machine.check_ranks(config.num_gpus, "--num_gpus")
+    source = Weights(config.init_from) if config.init_from else None
+    config, data = load_data(config, source)
+    with Machine(config) as machine:
+        check_flags(config, data, machine)
+        rows, on_gpu = config.total_batch // config.seq_len, machine.device.type != "cpu"
+        batches = Batches(data.train, config.seq_len, rows, config.seed, machine, prefetch=on_gpu)
+        show_flags(config)
+        describe_model(config, machine)
+        say(batches.describe(config.steps))
+        if config.dry_run:
+            return None
+        fixed = f"{SHAPE} {ARCH_SHAPE[config.arch]} seq_len total_batch seed optimizer normuon init_from"
+        identity = {f"--{name}": getattr(config, name) for name in fixed.split()} | data.identity
+        with Run(config, machine, __file__, identity) as run:
+            model = build_model(config)
+            if source and not run.checkpoint:
+                source.load_into(model, from_hugging_face)
+            if data.tokenizer and machine.rank == 0:
+                data.tokenizer.save(run.dir / "tokenizer")
+            train(config, machine, run, model.to(machine.device), data, batches)
+            if run.step >= config.steps and config.sample_tokens and data.tokenizer and machine.rank == 0:
+                prompt = data.val.read(0, min(16, config.seq_len)).tolist()
+                say(f"sample:\n{sample(model, data.tokenizer, prompt, config, machine)}\n")
+        return run.dir
+
+
+def train(config: Config, machine: Machine, run: Run, model: LanguageModel, data: Corpus, batches: Batches) -> None:
+    optimizers, scale = build_optimizers(model, machine), LossScale(machine.precision)
+    machine.seed_ranks_apart()
+    compiled = machine.should_compile(model.flops_per_token() * config.total_batch * config.steps)
+    if machine.device.type != "cpu":
+        model.use_fast_paths(machine, compiled)
+    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if machine.size > 1 else None
+    forward = torch.compile(ddp or model, dynamic=False) if compiled else ddp or model
+    params = list(model.parameters())
+
+    def backward(rows: np.ndarray) -> Tensor:
+        """Leave the gradient of the global batch's mean loss in `.grad`. Returns this rank's part of that loss."""
+        model.zero_grad()
+        micro_batches = torch.from_numpy(rows).to(machine.device).split(config.device_batch)
+        total = torch.zeros((), device=machine.device)
+        for i, ids in enumerate(micro_batches, 1):
+            with ddp.no_sync() if ddp and i < len(micro_batches) else nullcontext():  # must cover the forward pass too
+                with machine.autocast():
+                    loss = forward(ids[:, :-1].contiguous(), ids[:, 1:].contiguous()).sum() / config.total_batch
+                (loss * (machine.size * scale.factor)).backward()  # DDP takes the mean over ranks
+            total += loss.detach()
+        return total
+
+    if compiled or ddp:  # DDP reorders its sums after its first pass, which would change the bits of a resumed step
+        backward(np.zeros_like(batches[0]))
+    run.flops_per_token, run.usd_per_hour = model.flops_per_token(), config.instance_price * machine.nodes
+    run.resume(TorchState(machine, model, optimizers, {"loss_scale": scale.state}))
+    if run.validation_due():
+        run.log_validation(**evaluate(model, data, config, machine))
+
+    for step in run.steps():
+        with run.clock():
+            loss = machine.sum(backward(batches[step - 1])).item()
+            grads = [p.grad for p in params if p.grad is not None]
+            grad_norm = nn.utils.get_total_norm(grads).item() / scale.factor
+            shrink = min(1.0, (config.grad_clip or math.inf) / (grad_norm + 1e-6)) / scale.factor
+            apply_schedule(optimizers, config, step - 1)
+            if scale.accepts(step, loss, grad_norm):
+                if shrink != 1:
+                    torch._foreach_mul_(grads, shrink)
+                for optimizer in optimizers:
+                    optimizer.step()
+            machine.synchronize()
+        lr = optimizers[0].param_groups[0]["lr"]
+        run.log(config.total_batch, loss=loss, lr=lr, grad_norm=grad_norm, epoch=batches.epochs(step), **scale.metrics)
+        if run.validation_due():
+            run.log_validation(**evaluate(model, data, config, machine))
+
+
+if __name__ == "__main__":
+    launch(lambda: main(typed_config))
