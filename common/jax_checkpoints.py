@@ -1,0 +1,181 @@
+"""Orbax checkpoints, on a disk or in a bucket: each host writes its shards in the background, and any mesh reads them.
+
+A step's folder has `arrays/` and `notes/checkpoint.json`. The notes hold the wrapping sum of each array's bits: a
+checksum that no mesh changes, and that all chips work out together.
+"""
+
+import json
+import logging
+import re
+from collections.abc import Callable
+from typing import Any
+
+import fsspec
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+from etils import epath
+
+from common.bucket import ADVICE, storing
+from common.checkpoints import FORMAT, MANIFEST, Checkpoints
+from common.console import UserError, reason, warn
+from common.files import digest
+from common.jax_feed import Feed
+from common.world import World
+
+
+class Damaged(UserError):
+    pass
+
+
+def by_name(tree: Any) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _bit_sum(x: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}")).sum(dtype=jnp.uint32)
+
+
+class JaxState:
+    """All that a step changes: a tree of `arrays`, and the feed's positions.
+
+    `like` is that tree as shapes with shardings. `arrays` is None until a checkpoint or the script fills it.
+    """
+
+    def __init__(self, like: Any, feed: Feed, identity: dict[str, Any], world: World) -> None:
+        self.like, self.feed, self.identity, self.world = like, feed, identity, world
+        self.arrays: Any = None
+        self.shapes = {name: f"{x.dtype}{list(x.shape)}" for name, x in by_name(like).items()}
+        everywhere = jax.NamedSharding(feed.like.sharding.mesh, jax.P())
+        summed = jax.jit(lambda tree: jax.tree.map(_bit_sum, tree), out_shardings=everywhere)
+        self._bit_sums = summed.lower(like).compile()
+
+    def sums(self, arrays: Any) -> dict[str, int]:
+        return {name: int(total) for name, total in by_name(jax.device_get(self._bit_sums(arrays))).items()}
+
+    def notes(self) -> dict[str, Any]:
+        described = {"identity": self.identity, "shapes": self.shapes, "positions": self.feed.positions}
+        return described | {"sums": self.sums(self.arrays)}
+
+    def load(self, folder: epath.Path) -> dict[str, Any]:
+        """Call on every host. Takes a checkpoint's arrays and positions, verified, and returns its notes."""
+
+        def together(work: Callable[[], Any]) -> Any:
+            result = fault = None
+            try:
+                result = work()
+            except Exception as error:  # Orbax, TensorStore and each store have their own kinds
+                fault = reason(error)
+            if fault := next(filter(None, self.world.gather(fault)), None):
+                raise Damaged(fault)
+            return result
+
+        def read_notes() -> dict[str, Any]:
+            notes = json.loads((folder / "notes" / MANIFEST).read_bytes())
+            if notes.pop("sha256") != digest(notes):
+                raise ValueError(f"{MANIFEST} fails its checksum")
+            return notes
+
+        notes = together(read_notes)
+        if notes["format"] > FORMAT:
+            raise UserError(f"{folder} has format {notes['format']}, and this code reads up to {FORMAT}; upgrade it")
+        saved, live = notes["shapes"], self.shapes
+        if odd := sorted(name for name in {*saved, *live} if saved.get(name) != live.get(name)):
+            raise UserError(
+                f"{folder} does not fit this model: {odd[0]} is {saved.get(odd[0], 'absent')} there and "
+                f"{live.get(odd[0], 'absent')} here ({len(odd)} arrays differ); use the flags and code that wrote it"
+            )
+        # The handler alone has no barrier, so a host that meets a bad shard leaves no other waiting.
+        handler, wanted = ocp.StandardCheckpointHandler(), ocp.args.StandardRestore(self.like)
+        arrays = together(lambda: handler.restore(folder / "arrays", args=wanted))
+        if wrong := [name for name, total in self.sums(arrays).items() if total != notes["sums"][name]]:
+            raise Damaged(f"{wrong[0]} fails its checksum")
+        self.arrays, self.feed.positions = arrays, notes["positions"]
+        return notes
+
+
+def _set_aside(folder: epath.Path) -> None:
+    with storing(folder):
+        store, path = fsspec.url_to_fs(str(folder), use_listings_cache=False)
+        kept = f"{path}.damaged"
+        while store.exists(kept):
+            kept += ".damaged"
+        store.mv(path, kept, recursive=True)
+
+
+def load_newest(
+    folders: list[epath.Path], state: JaxState, *, set_aside: bool = False
+) -> tuple[epath.Path, dict[str, Any]]:
+    """The last of `folders` that is sound, and its notes. With `set_aside`, later ones are renamed.
+
+    A store that is out of reach looks like damage, so nothing is renamed, or started afresh, unless one loads.
+    """
+    faults: dict[epath.Path, str] = {}
+    for folder in reversed(folders):
+        try:
+            notes = state.load(folder)
+        except Damaged as fault:
+            faults[folder] = str(fault)
+            continue
+        for damaged, why in faults.items():
+            warn(f"passing over the damaged checkpoint {damaged}: {why}; it is kept" + " as *.damaged" * set_aside)
+        if set_aside:
+            state.world.first(lambda: [_set_aside(damaged) for damaged in faults])
+        return folder, notes
+    raise UserError(
+        f"cannot load {folders[-1]}" + " or any checkpoint before it" * (len(folders) > 1) + f": {faults[folders[-1]]}; "
+        "nothing was changed: mend the storage, or move the checkpoints away to start from step 0"
+    )
+
+
+def named_by(place: str) -> list[epath.Path]:
+    """The checkpoints that a user means by a run folder, its checkpoints/ or one step's folder, oldest first."""
+    path = epath.Path(place.removeprefix("file://")).expanduser().resolve()
+    try:
+        if (path / "notes" / MANIFEST).exists():
+            return [path]
+        for root in (root for root in (path / "checkpoints", path) if root.is_dir()):
+            if found := sorted(folder for folder in root.iterdir() if re.fullmatch(r"step_\d{8}", folder.name)):
+                return found
+    except Exception as error:  # each store has its own kinds
+        raise UserError(f"cannot read {place}: {reason(error)}; check the address and your login") from error
+    raise UserError(f"{place} holds no checkpoint; name a run folder or one of its checkpoints/step_* folders")
+
+
+class OrbaxCheckpoints(Checkpoints):
+    """Orbax publishes a step whole, and only then prunes. Without `enabled`, `root` is never touched."""
+
+    def __init__(self, root: Any, world: World, keep_last: int, keep_every: int, enabled: bool = True) -> None:
+        super().__init__(root, world, keep_last, keep_every)
+        logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs, with a traceback, what it also raises
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=keep_last, keep_period=keep_every or None, step_prefix="step", step_format_fixed_length=8,
+            cleanup_tmp_directories=True, lightweight_initialize=True, save_root_metadata=False,
+        )  # fmt: skip
+        handlers = {"arrays": ocp.StandardCheckpointHandler(), "notes": ocp.JsonCheckpointHandler(MANIFEST)}
+        if enabled:
+            with storing(root):
+                self.manager = ocp.CheckpointManager(root, options=options, item_handlers=handlers)
+
+    def load_newest(self, state: JaxState) -> tuple[Any, dict[str, Any]] | None:
+        if not (steps := self.world.first(lambda: sorted(self.manager.all_steps()))):
+            return None
+        found = load_newest([epath.Path(self.path(step)) for step in steps], state, set_aside=True)
+        self.manager.reload()
+        return found
+
+    def save(self, step: int, state: Any, notes: dict[str, Any]) -> None:
+        """Call on every host. Returns once the arrays are copied off the devices."""
+        self.wait()
+        notes = {"format": FORMAT, "step": step, **notes, **state.notes()}
+        parts = ocp.args.Composite(
+            arrays=ocp.args.StandardSave(state.arrays), notes=ocp.args.JsonSave(notes | {"sha256": digest(notes)})
+        )
+
+        def finish() -> None:
+            with storing(self.path(step), f"earlier checkpoints are whole: {ADVICE}"):
+                self.manager.wait_until_finished()
+
+        with storing(self.path(step), f"earlier checkpoints are whole: {ADVICE}"):
+            self.manager.save(step, args=parts, force=True)
+        self._saving = self._thread.submit(self.world.each, finish, background=True)  # type: ignore[arg-type]

@@ -1,0 +1,217 @@
+"""The hardware under a JAX script: the hosts of a pod, their chips, and TPU slices that are only compiled for."""
+
+import importlib.util
+import itertools
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax._src import cloud_tpu_init, distributed  # JAX has no public way to ask for either
+from jax.experimental import topologies
+
+from common.console import UserError, reason, say, warn
+from common.files import cache_dir
+from common.flags import RunFlags
+from common.world import T, World
+
+DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16}
+PEAK_TFLOPS = {"TPU v4": 275, "TPU v5 lite": 197, "TPU v5": 459, "TPU v6 lite": 920}  # bf16, by device_kind
+CUBES = ["2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8", "8x8x16", "8x16x16", "16x16x16"]
+SQUARES = ["2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16"]
+SLICES = {  # name -> chips and libtpu's name. Each doubles the one before; v4 and v5p names count two cores a chip.
+    f"{family}-{cores * 4 << i}": (4 << i, f"{family}:{shape}")
+    for family, cores, shapes in (("v4", 2, CUBES), ("v5p", 2, CUBES), ("v5e", 1, SQUARES), ("v6e", 1, SQUARES))
+    for i, shape in enumerate(shapes)
+}
+PATIENCE_MS = 48 * 3600 * 1000  # a peer may be tokenizing a corpus; a dead one is noticed by its heartbeat
+
+
+def on_tpu(device: str) -> bool:
+    """Touches no device, so a script can choose its preset by it."""
+    if device not in ("auto", "cpu", "tpu"):
+        raise UserError(f"--device {device} is unknown to a JAX script; use auto, cpu or tpu")
+    present = cloud_tpu_init.running_in_cloud_tpu_vm and "tpu" in (jax.config.values["jax_platforms"] or "tpu")
+    if device == "tpu" and not present:
+        raise UserError("--device tpu: JAX finds no TPU; on a TPU VM install jax[tpu], elsewhere use --device cpu")
+    return present and device != "cpu"
+
+
+def slice_devices(name: str) -> list[Any]:
+    """A slice's devices as libtpu describes them. Programs compile for them, and cannot run."""
+    if not importlib.util.find_spec("libtpu"):
+        raise UserError(f"--topology {name} needs the TPU compiler; pip install 'jax[tpu]'")
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # no cloud metadata; in a real run this would turn off host discovery
+    quiet = {"TPU_ACCELERATOR_TYPE": name.replace("v5e", "v5litepod"), "TPU_WORKER_HOSTNAMES": "localhost"}
+    for key, value in (quiet | {"TPU_LOG_DIR": str(cache_dir("libtpu")), "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}).items():
+        os.environ.setdefault(key, value)
+    whole_chips = dict(chip_config_name="megacore", chips_per_host_bounds=(2, 2, 1), num_slices=1)
+    options = whole_chips if name.startswith("v4") else {}
+    return list(topologies.get_topology_desc(SLICES[name][1], "tpu", **options).devices)
+
+
+def refused_bytes(error: Exception) -> float | None:
+    """What a program would take on each chip, if `error` is the TPU compiler's refusal of it for that."""
+    found = re.search(r"(?s)RESOURCE_EXHAUSTED.*?(?:hbm|HBM).*?(?:Used |\()([\d.]+)([MGT])", str(error))
+    return float(found[1]) * 1024 ** ("MGT".index(found[2]) + 2) if found else None
+
+
+@dataclass(frozen=True)
+class Chips:
+    """What a step is compiled for: this run's devices, or the slice that `topology` names."""
+
+    count: int
+    kind: str
+    memory_bytes: int  # of each
+    precision: str
+    topology: str | None = None
+
+    def __str__(self) -> str:
+        return (f"{self.topology}, " if self.topology else "") + f"{self.count} x {self.kind}"
+
+    @property
+    def tpu(self) -> bool:
+        return self.kind.startswith("TPU")
+
+    @property
+    def dtype(self) -> Any:
+        return DTYPES[self.precision]
+
+    def devices(self) -> list[Any]:
+        return slice_devices(self.topology) if self.topology else jax.devices()
+
+    def larger(self) -> list["Chips"]:
+        """The larger slices of the same chip, smallest first."""
+        family = dict(zip(PEAK_TFLOPS, ("v4-", "v5e-", "v5p-", "v6e-"), strict=True)).get(self.kind)
+        sizes = {name: count for name, (count, _) in SLICES.items() if family and name.startswith(family)}
+        return [replace(self, count=count, topology=name) for name, count in sizes.items() if count > self.count]
+
+
+class Pod(World):
+    """Use as a context. Joins the other hosts: by itself on a TPU VM, elsewhere at `coordinator`."""
+
+    def __init__(
+        self, flags: RunFlags, *, coordinator: str | None = None, processes: int | None = None,
+        process: int | None = None, topology: str | None = None, log_memory: bool = True,
+    ) -> None:  # fmt: skip
+        self.flags, self.log_memory = flags, log_memory
+        self.topology = topology and topology.lower().replace("v5litepod", "v5e")
+        self.real_tpu = on_tpu("cpu" if topology else flags.device)
+        self._joining = coordinator, processes, process
+        self._rounds = itertools.count(), itertools.count()
+        if self.topology and self.topology not in SLICES:
+            known = [name for name in SLICES if name.split("-")[0] == self.topology.split("-")[0]]
+            choices = ", ".join(known) or "a v4, v5p, v5e or v6e slice, such as v4-32 or v6e-16"
+            raise UserError(f"--topology {topology} is unknown; use {choices}")
+        if flags.precision == "fp16":
+            raise UserError("--precision fp16: TPUs have no fp16 units; use bf16 or fp32")
+        if not self.real_tpu and len({value is None for value in self._joining}) > 1:
+            raise UserError("--coordinator_address, --num_processes and --process_id go together; give all or none")
+        if coordinator and not re.fullmatch(r".+:\d{1,5}", coordinator):
+            raise UserError(f"--coordinator_address {coordinator} has no port; write it as host:port")
+        if processes is not None and process is not None and not 0 <= process < processes:
+            raise UserError(f"--process_id {process} is not among --num_processes {processes}; count them from 0")
+
+    def __enter__(self) -> "Pod":
+        coordinator = self._joining[0]
+        if not self.real_tpu:
+            jax.config.update("jax_platforms", "cpu")
+        if self.real_tpu or coordinator:
+            jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM, which `Run` handles
+            local = coordinator and coordinator.startswith(("127.", "localhost:", "[::1]"))
+            jax.distributed.initialize(
+                *self._joining,
+                cluster_detection_method=None if self.real_tpu else "deactivate",
+                coordinator_bind_address=coordinator if local else None,  # the default is every interface
+                shutdown_timeout_seconds=60,
+            )
+        self.rank, self.size = jax.process_index(), jax.process_count()
+        self.chips = self._find_chips()
+        tflops = self.flags.peak_tflops or (PEAK_TFLOPS.get(self.chips.kind) if self.chips.precision == "bf16" else None)
+        self.peak_flops = tflops and tflops * 1e12 * self.chips.count
+        hosts = " (compiled for, not present)" if self.topology else f" in {self.size} process(es)"
+        say(f"device: {self.chips}{hosts}, {self.chips.precision}, jax {jax.__version__}")
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.highest(0)  # process 0 serves the others, so it must not leave first
+
+    def _find_chips(self) -> Chips:
+        devices = slice_devices(self.topology) if self.topology else jax.devices()
+        if self.topology:
+            memory = devices[0].device_memory_bytes_limit
+        elif self.real_tpu:
+            memory = jax.local_devices()[0].memory_stats()["bytes_limit"]
+        else:
+            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.local_device_count()
+        usual = "bf16" if self.topology or self.real_tpu else "fp32"
+        precision = usual if self.flags.precision == "auto" else self.flags.precision
+        return Chips(len(devices), devices[0].device_kind, min(self.gather(memory)), precision, self.topology)
+
+    def gather(self, value: Any, *, background: bool = False) -> list[Any]:
+        """Through the coordinator's key-value store, so nothing is compiled and no device waits."""
+        if self.size == 1:
+            return [value]
+        client: Any = distributed.global_state.client
+        channel, turn = f"trainsheet/{int(background)}", next(self._rounds[background])
+        client.key_value_set(f"{channel}/{turn}/{self.rank}", json.dumps(value))
+        client.wait_at_barrier(channel, PATIENCE_MS)
+        found = {int(key.rpartition("/")[2]): text for key, text in client.key_value_dir_get(f"{channel}/{turn}/")}
+        if self.rank == 0 and turn:  # all have passed this barrier, so all have read the turn before
+            client.key_value_delete(f"{channel}/{turn - 1}/")
+        return [json.loads(found[rank]) for rank in range(self.size)]
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Do `work` on every host, and keep this one's result. One host's `UserError` is raised on all."""
+        results: list[T] = []
+        self.each(lambda: results.append(work()))
+        return results[0]
+
+    def check_same(self, values: dict[str, Any]) -> None:
+        """Hosts that differ in their flags or their copy of the data would train on a mixture, or hang."""
+        first, *others = self.gather(values)
+        for rank, other in enumerate(others, 1):
+            if name := next((name for name in first if first[name] != other.get(name)), None):
+                raise UserError(
+                    f"{name} is {first[name]} in process 0 and {other.get(name)} in process {rank}; give every host "
+                    "the same command and the same data"
+                )
+
+    def peak_memory_bytes(self) -> int | None:
+        if not self.log_memory:
+            return None
+        stats = [found for device in jax.local_devices() if (found := device.memory_stats())]  # a CPU has none
+        return max(found["peak_bytes_in_use"] for found in stats) if stats else super().peak_memory_bytes()
+
+    def fast_path_agrees(
+        self, name: str, fast: Callable[..., jax.Array], plain: Callable[..., jax.Array], shapes: Sequence[Sequence[int]]
+    ) -> bool:
+        """Compare a kernel with its plain twin on random inputs, forward and backward, and say which all will use."""
+        draw = np.random.default_rng(0)
+        inputs = [draw.standard_normal(shape).astype(self.chips.dtype) for shape in shapes]
+
+        def results(path: Callable[..., jax.Array]) -> list[np.ndarray]:
+            def both_ways(*leaves: jax.Array) -> list[jax.Array]:
+                out, backward = jax.vjp(path, *leaves)
+                return [out, *backward(np.random.default_rng(1).standard_normal(out.shape).astype(out.dtype))]
+
+            return [np.asarray(x, np.float32) for x in jax.jit(both_ways)(*inputs)]
+
+        try:
+            pairs = zip(results(fast), results(plain), strict=True)
+            gap = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
+            fault = None if gap <= (5e-2 if self.chips.tpu or self.chips.precision == "bf16" else 1e-4) else gap
+            fault = fault and f"it is {gap:.1e} away from its plain twin"
+        except Exception as error:  # whatever the kernel's compiler raises on this hardware
+            fault = f"it failed: {reason(error)}"
+        if fault := next(filter(None, self.gather(fault)), None):
+            warn(f"using the plain path in place of {name}, as {fault}")
+        else:
+            say(f"fast path: {name}, within {gap:.1e} of its plain twin, forward and backward")
+        return not fault

@@ -1,0 +1,166 @@
+"""A `Run` on the hosts of a pod, which may share no disk: Orbax checkpoints, a folder in a bucket, and traces."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+from etils import epath
+
+from common import folder
+from common.bucket import Bucket
+from common.console import UserError, reason, warn
+from common.flags import RunFlags
+from common.jax_checkpoints import JaxState, OrbaxCheckpoints, load_newest
+from common.jax_feed import Batch
+from common.run import Run
+from common.world import World
+
+TRACES_KEPT = 3
+
+
+def bucket_url(out_dir: str | None) -> str | None:
+    """`out_dir`, if it is a URL. file:// takes a bucket's way to a mount that lacks locks or appends."""
+    if not out_dir or "://" not in out_dir:
+        return None
+    if not out_dir.startswith(("gs://", "file:///")):
+        raise UserError(f"--out_dir {out_dir}: checkpoints go to a folder, gs:// or file:///; use one of those")
+    return out_dir.rstrip("/")
+
+
+class PodRun(Run):
+    """With `saving_optional`, hosts that share no folder go on without checkpoints, in place of refusing."""
+
+    checkpoints: Any
+
+    def __init__(
+        self, flags: RunFlags, world: World, script: str, identity: dict[str, Any], saving_optional: bool = False
+    ) -> None:
+        super().__init__(flags, world, script, identity)
+        self.url, self.saving, self.saving_optional = bucket_url(flags.out_dir), True, saving_optional
+        self.bucket: Bucket | None = None  # on rank 0
+        self._last_save = time.monotonic()
+
+    @property
+    def place(self) -> str:
+        return self.url or str(self.dir)
+
+    def _claim(self) -> tuple[Path, Any]:
+        if not self.url:
+            return super()._claim()
+        with ExitStack() as held:
+            self.bucket = held.enter_context(Bucket(self.url))
+            path, lock = folder.claim(replace(self.flags, out_dir=str(self.bucket.local)), self.script)
+            held.enter_context(lock)
+            return path, held.pop_all()
+
+    def _send(self) -> None:
+        if self.bucket:
+            self.bucket.send()
+
+    def _open_checkpoints(self) -> None:
+        self.world.first(self._send)
+        root = epath.Path(self.url.removeprefix("file://") if self.url else self.dir.resolve())
+
+        def sees_the_run() -> bool:
+            try:
+                return self.record["run_id"] in (root / "config.json").read_text()
+            except Exception:  # absent, or any store's refusal
+                return False
+
+        if not all(seen := self.world.each(sees_the_run)):
+            problem = f"process {seen.index(False)} cannot see {self.place}"
+            way_out = "pass --out_dir gs://BUCKET/NAME, or a folder on a mount that all hosts share"
+            if not self.saving_optional:
+                raise UserError(f"{problem}, and every host writes its part of a checkpoint; {way_out}")
+            warn(f"{problem}, so this run saves no checkpoints; {way_out}")
+            self.saving = False
+        place = root / "checkpoints"
+        self.checkpoints = OrbaxCheckpoints(place, self.world, self.flags.keep_last, self.flags.keep_every, self.saving)
+        self.checkpoint = None
+
+    def load(self, state: JaxState, others: list[epath.Path]) -> None:
+        """`resume`, from this folder's newest sound checkpoint or else from the newest of `others`."""
+        found = self.checkpoints.load_newest(state) if self.saving else None
+        self.checkpoint = found[0] if found else None
+        if others and found:
+            warn(f"--resume_from_checkpoint has no effect, as {self.place} has checkpoints of its own")
+        elif others:
+            found = load_newest(others, state)
+            self._check_foreign(*found, state)
+        self._notes = found[1] if found else {}
+        self.resume(state if self.saving else None, found[0] if found else None)  # type: ignore[arg-type]
+        self._last_save = time.monotonic()
+
+    def _load(self, state: object, source: Path) -> dict[str, Any]:
+        return self._notes
+
+    def _check_foreign(self, source: epath.Path, notes: dict[str, Any], state: JaxState) -> None:
+        """Another run's weights may go on with other data or a longer context, but not with other token ids."""
+        different = [name for name, value in state.identity.items() if notes["identity"].get(name, value) != value]
+        if any(name.startswith("tokenizer") for name in different):
+            raise UserError(f"{source} was trained with another tokenizer; pass that run's tokenizer/ as --tokenizer")
+        if different:
+            warn(f"{source} was trained with another {', '.join(different)}")
+        if any(word in name for name in different for word in ("training data", "batch", "seed", "streaming")):
+            state.feed.positions = {}  # they are places in another order
+
+    def batches(self, state: JaxState, save_minutes: float) -> Iterator[tuple[int, Batch]]:
+        """`steps`, each with its batch. Also saves every so many minutes, and before stopping at bad data."""
+        coming = state.feed.after(self.step)
+        for step in self.steps():
+            try:
+                with self.clock():
+                    batch = next(coming)
+            except UserError:
+                self.step -= 1
+                if self.step:
+                    self.save()
+                raise
+            yield step, batch
+            if save_minutes and self.world.first(lambda: time.monotonic() - self._last_save > 60 * save_minutes):
+                self.save()
+
+    def save(self) -> None:
+        if self.url and self._saved_step != self.step:
+            self.world.first(self._send)  # a checkpoint's rows reach the bucket before it does
+        super().save()
+        self._last_save = time.monotonic()
+
+    @contextmanager
+    def traced(self, every: int) -> Iterator[None]:
+        """On process 0, profile what happens inside at each `every`th step. A failure of that never stops a run."""
+        if self.world.rank or not every or self.step % every:
+            yield
+            return
+        try:
+            jax.profiler.start_trace(self.dir / "profile" / f"step_{self.step:08d}")
+        except Exception as error:
+            warn(f"cannot profile step {self.step}: {reason(error)}")
+            yield
+            return
+        try:
+            yield
+        finally:
+            try:
+                jax.profiler.stop_trace()
+                for old in sorted(self.dir.glob("profile/step_*"))[:-TRACES_KEPT]:
+                    shutil.rmtree(old)
+            except Exception as error:
+                warn(f"cannot write the profile of step {self.step}: {reason(error)}")
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with ExitStack() as last:  # runs once the outcome is in the log, and while the folder is still locked
+            last.push(self._cleanup.pop_all())
+            last.callback(self._send_last)
+            super().__exit__(kind, error, traceback)
+
+    def _send_last(self) -> None:
+        try:
+            self._send()
+        except UserError as error:
+            warn(f"the last logs are in {self.dir} only: {error}")
