@@ -16,6 +16,7 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -114,11 +115,18 @@ class Config(TextFlags, flags.RunFlags):
 
 SMALL: dict[str, Any] = dict(arch="speedrun", device_batch=64, save_every=500)
 PRESETS: dict[str, dict[str, Any]] = {
-    "smoke": SMALL | dict(n_embd=64, n_layer=4, seq_len=64, total_batch=512, steps=20, log_every=1, val_tokens=16384)
-    | dict(sample_tokens=40, gla_chunk=16),
-    "sprint": SMALL | dict(n_embd=64, n_layer=1, seq_len=32, total_batch=2048, steps=200, ngram_order=4, ngram_rows=8192),
-    "cpu": SMALL | dict(n_embd=128, n_layer=2, seq_len=128, total_batch=2048, steps=1200, ngram_order=4, ngram_rows=8192)
-    | dict(log_every=20, val_every=400, val_tokens=262144),
+    "smoke": SMALL | dict(
+        n_embd=64, n_layer=4, seq_len=64, total_batch=512, steps=20, gla_chunk=16,
+        log_every=1, val_tokens=16384, sample_tokens=40,
+    ),
+    "sprint": SMALL | dict(
+        n_embd=64, n_layer=1, n_head=1, mlp_width=128, seq_len=32, total_batch=2048, steps=64,
+        ngram_order=5, ngram_rows=8192, value_embeds=False, softcap=0.0, matrix_lr=0.04,
+    ),
+    "cpu": SMALL | dict(
+        n_embd=128, n_layer=2, seq_len=64, total_batch=2048, steps=800,
+        ngram_order=4, ngram_rows=8192, log_every=20, val_every=200, val_tokens=262144,
+    ),
     "speedrun-124m": dict(arch="speedrun", total_batch=524288, device_batch=16, save_every=500),
     "gpt2-124m": dict(arch="gpt2", total_batch=524288, device_batch=16, save_every=500),
     "gpt2-small": dict(n_head=12, fno_taps=256),
@@ -173,7 +181,7 @@ def resolve(config: Config) -> Config:
     c.fill(preset="gpt2-small" if pick_device(c.device).type == "cuda" else "cpu")
     if c.preset not in PRESETS:
         raise UserError(f"--preset {c.preset} is unknown; use one of {', '.join(PRESETS)}")
-    preset = dict(arch="fela", n_embd=768, n_head=0, mlp_width=0, save_every=50) | PRESETS[c.preset]
+    preset: dict[str, Any] = dict(arch="fela", n_embd=768, n_head=0, mlp_width=0, save_every=50) | PRESETS[c.preset]
     c.fill(arch=preset["arch"])
     if c.arch != preset["arch"]:
         preset = {name: value for name, value in preset.items() if name not in TUNED}
@@ -192,8 +200,8 @@ def resolve(config: Config) -> Config:
     def usual_head_width(d: int) -> int:
         return max(1, {"fela": min(64, d // 2), "speedrun": 128 if d >= 256 else d // 2, "gpt2": min(64, d)}[c.arch])
 
-    d, preset_d = c.n_embd, int(preset["n_embd"])
-    D = preset_d // int(preset["n_head"]) if preset.get("n_head") else usual_head_width(preset_d)
+    d, preset_d = c.n_embd, preset["n_embd"]
+    D = preset_d // preset["n_head"] if preset.get("n_head") else usual_head_width(preset_d)
     derived = {
         "n_head": max(1, d // (usual_head_width(d) if d % D else D)),
         "mlp_width": round_up(8 * d / 3, 256 if d >= 256 else 64) if c.arch == "fela" else 4 * d,
@@ -458,9 +466,7 @@ class Speedrun(LanguageModel):
             return attend(q, k, v, window, mask if torch.compiler.is_compiling() else None)  # it is slow uncompiled
 
         inputs = trial_inputs(self.config, machine, T)
-        if machine.fast_path_agrees(
-            "FlexAttention", torch.compile(flex), lambda *qkv: attend(*qkv, window=window), inputs
-        ):
+        if machine.fast_path_agrees("FlexAttention", torch.compile(flex), partial(attend, window=window), inputs):
             for layer in self.modules():
                 if isinstance(layer, Attention) and layer.window:
                     layer.attend = flex
@@ -634,7 +640,7 @@ def from_hugging_face(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
     """transformers' GPT-2 weights under our names. Its matrices are (in, out), and q, k and v are one."""
     names = {"wte": "embed", "wpe": "positions", "ln_f": "final_norm", "h": "blocks", "ln_1": "norm1", "ln_2": "norm2"}
     layers = {"attn.c_proj": "attention.out", "mlp.c_fc": "up", "mlp.c_proj": "down"}
-    ours = {}
+    ours: dict[str, Tensor] = {}
     for name, tensor in theirs.items():
         if name.endswith((".attn.bias", ".attn.masked_bias")) or name == "lm_head.weight":  # masks; the tied head
             continue
@@ -710,7 +716,8 @@ class Muon(torch.optim.Optimizer):
 
     def __init__(
         self, params: Iterable[Tensor], lr: float, weight_decay: float = 0.0, momentum: float = 0.95,
-        normuon: bool = False, cautious: bool = False, dtype: torch.dtype = torch.float32, rank: int = 0, ranks: int = 1,
+        normuon: bool = False, cautious: bool = False, dtype: torch.dtype = torch.float32,
+        rank: int = 0, ranks: int = 1,
     ) -> None:  # fmt: skip
         by_shape: dict[torch.Size, list[Tensor]] = {}
         for p in params:
@@ -797,7 +804,7 @@ def build_optimizers(model: LanguageModel, machine: Machine) -> list[torch.optim
         )  # fmt: skip
     else:
         first = torch.optim.AdamW(matrices, c.matrix_lr, weight_decay=c.weight_decay, **adam)
-    optimizers = [first, torch.optim.AdamW(groups, weight_decay=0.0, **adam)]
+    optimizers: list[torch.optim.Optimizer] = [first, torch.optim.AdamW(groups, weight_decay=0.0, **adam)]
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["peak_lr"] = group["lr"]
@@ -863,12 +870,9 @@ def describe_model(config: Config, machine: Machine) -> None:
     rows = config.total_batch // config.seq_len // machine.size
     activations = min(rows, config.device_batch) * config.seq_len * per_token
     say(f"model: {config.arch}, {count:,} parameters, {model.flops_per_token():,.0f} FLOPs a token")
-    say(
-        f"batch: {machine.size} rank(s) x {rows} sequences x {config.seq_len} tokens, in {math.ceil(rows / config.device_batch)} micro-step(s)"
-    )
-    say(
-        f"memory per device: {state / 1e9:,.2f} GB of weights, gradients and optimizer, and roughly {activations / 1e9:,.2f} GB of activations"
-    )
+    micro_steps = math.ceil(rows / config.device_batch)
+    say(f"batch: {machine.size} rank(s) x {rows} sequences x {config.seq_len} tokens, in {micro_steps} micro-step(s)")
+    say(f"memory per device: {state / 1e9:,.2f} GB of state, and roughly {activations / 1e9:,.2f} GB of activations")
     if state > machine.memory_bytes():
         message = f"the model needs {state / 1e9:,.1f} GB on a device with {machine.memory_bytes() / 1e9:,.1f} GB"
         if not config.dry_run:
@@ -888,9 +892,8 @@ def load_data(typed: Config, source: Weights | None) -> tuple[Config, Corpus]:
         adopt_shape(config, source)
     config = resolve(config)
     if not config.typed("preset"):
-        say(
-            f"preset: {config.preset}, as there is {'no' if config.preset == 'cpu' else 'a'} CUDA device (--preset changes it)"
-        )
+        why = "without a CUDA device" if config.preset == "cpu" else "on CUDA"
+        say(f"preset: {config.preset}, the default {why} (--preset changes it)")
     if implied := {"text": "gpt2", "bytes": "bytes"}.get(config.data_format or ""):
         if config.tokenizer not in (None, implied):
             raise UserError(
@@ -898,7 +901,9 @@ def load_data(typed: Config, source: Weights | None) -> tuple[Config, Corpus]:
             )
         config.choose(tokenizer=implied)
     config.fill(vocab_size=None, token_dtype="int32" if config.data_format == "bin" else None)
-    data = corpus.load(config, "bytes" if config.preset in BYTE_PRESETS else "gpt2", source and source.tokenizer)
+    data = corpus.load(
+        config, "bytes" if config.preset in BYTE_PRESETS else "gpt2", source.tokenizer if source else None
+    )
     config.choose(vocab_size=data.vocab_size)
     config.fill(tokenizer=data.tokenizer and data.tokenizer.name)
     if data.is_builtin:

@@ -56,6 +56,7 @@ def learning_rate(step: int) -> float:
 
 def main(path: str, seed: str = "1") -> None:
     torch.manual_seed(int(seed))
+    torch.set_flush_denormal(True)  # as the scripts do, so that it is not what the comparison measures
     text = Path(path).read_text(encoding="utf-8")
     number = {character: i for i, character in enumerate(sorted(set(text)))}
     ids, cut = torch.tensor([number[character] for character in text]), int(0.9 * len(text))

@@ -75,7 +75,9 @@ def main(config: Config) -> None:
     width = max(map(len, results))
     say(f"{'':{width}}  val_bpb  training  whole process  speed-up of training, of the process")
     for run, (bpb, training, process) in medians.items():
-        ratios = f"{base_training / training:.1f}x, {base_process / process:.1f}x" if bpb <= target else "loss not reached"
+        ratios = (
+            f"{base_training / training:.1f}x, {base_process / process:.1f}x" if bpb <= target else "loss not reached"
+        )
         say(f"{run:{width}}  {bpb:7.3f}  {training:6.1f} s  {process:11.1f} s  {ratios}")
 
 

@@ -129,7 +129,7 @@ class Machine(World):
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
     def seed_ranks_apart(self) -> None:
-        """Call once the model is built, so that dropout differs between ranks. A resume then restores the generators."""
+        """Call once the model is built, so that dropout differs between ranks. A resume restores the generators."""
         torch.manual_seed(self.flags.seed + 1 + self.rank)
 
     def gather(self, value: Any, *, background: bool = False) -> list[Any]:

@@ -26,7 +26,7 @@ WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no":
 @dataclass(kw_only=True)
 class Flags:
     ALIASES: ClassVar[Mapping[str, str]] = {}  # other name -> field
-    untyped: dict[str, Any] = field(default=None, repr=False, compare=False)  # type: ignore[assignment]
+    untyped: dict[str, Any] = field(default=None, repr=False, compare=False)  # type: ignore[arg-type]
     chosen: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
 
     def __new__(cls, **given: Any) -> Any:
@@ -113,7 +113,7 @@ class RunFlags(Flags):
     device: str = "auto"
     """auto, cpu, or an accelerator: cuda, cuda:N, mps (tpu under JAX)."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Of the matmuls; weights stay fp32. auto: bf16 with bf16 units, fp16 with loss scaling on older GPUs, else fp32."""
+    """Of the matmuls; weights stay fp32. auto: bf16 with bf16 units, scaled fp16 on older GPUs, else fp32."""
     compile: bool | None = None
     """Compile the model. auto: where the run is long enough to repay it and a compiler is installed."""
     deterministic: bool = False
@@ -260,4 +260,5 @@ def parse(cls: type[F], description: str | None = None, argv: Sequence[str] | No
     except UserError as error:
         leave(error)
     hints = get_type_hints(cls)
-    return cls(**{name: tuple(value) if get_origin(hints[name]) is tuple else value for name, value in given.items()})
+    given |= {name: tuple(value) for name, value in given.items() if get_origin(hints[name]) is tuple}
+    return cls(**given)

@@ -19,7 +19,8 @@ FORMAT = 1
 OURS = ("source", "checkpoints", "metrics.jsonl", "loss.png", "export", "tokenizer")
 # Flags that say how a launch is carried out, not what it computes. A change is recorded without a warning.
 CASUAL = {"out_dir", "stop_at", "log_every", "val_every", "save_every", "keep_last", "keep_every", "tensorboard"}
-CASUAL |= {"wandb", "wandb_project", "wandb_entity", "wandb_name", "peak_tflops"}
+CASUAL |= {"wandb", "wandb_project", "wandb_entity", "wandb_name", "peak_tflops", "save_minutes", "profile_steps"}
+CASUAL |= {"log_memory_usage", "preprocessing_num_workers", "coordinator_address", "num_processes", "process_id"}
 
 
 def public(value: Any) -> Any:
@@ -67,7 +68,7 @@ def claim(flags: RunFlags, script: Path) -> tuple[Path, IO[bytes]]:
 
 def register(folder: Path, flags: RunFlags, script: Path, identity: dict[str, Any], ranks: int) -> dict[str, Any]:
     """Write config.json and source/. In a folder that has them, refuse another `identity` and record other changes."""
-    libraries = ("torch", "jax", "numpy", "transformers", "tokenizers", "sentencepiece", "fla")
+    libraries = ("torch", "jax", "flax", "optax", "numpy", "transformers", "tokenizers", "sentencepiece", "fla")
     launch = {
         "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "command": public(sys.argv),

@@ -62,7 +62,7 @@ def draw_losses(rows: list[Row], title: str, path: Path) -> None:
         ("val_loss", "validation", {"marker": "o"}),
     ):
         if points := [(row["step"], row[key]) for row in rows if row.get(key) is not None]:
-            axes.plot(*zip(*points, strict=True), label=f"{label} (last {points[-1][1]:.4f})", **style)  # type: ignore[arg-type]
+            axes.plot(*zip(*points, strict=True), label=f"{label} (last {points[-1][1]:.4f})", **style)
     axes.set(xlabel="step", ylabel="loss (nats per token)")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set_title(title.encode(errors="replace").decode(), parse_math=False)

@@ -18,7 +18,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from common import checkpoints, console, folder
 from common.checkpoints import Checkpoints, State
@@ -59,29 +59,44 @@ class Run:
 
     def __enter__(self) -> "Run":
         def claim() -> tuple[str, dict[str, Any]]:
-            path, lock = folder.claim(self.flags, self.script)
+            path, lock = self._claim()
             cleanup.enter_context(lock)
             record = folder.register(path, self.flags, self.script, self.identity, self.world.size)
             console.log_to(path / "log.txt")
             cleanup.callback(console.log_to, None)
             return str(path), record
 
+        with ExitStack() as cleanup:
+            path, self.record = self.world.first(claim)
+            self.dir = Path(path)
+            self._open_checkpoints()
+            self._cleanup = cleanup.pop_all()
+        say(f"run folder: {self.place}" + ("" if self.flags.out_dir else " (to resume it, pass it as --out_dir)"))
+        return self
+
+    @property
+    def place(self) -> str:
+        """What a user passes as --out_dir to resume."""
+        return str(self.dir)
+
+    def _claim(self) -> tuple[Path, IO[bytes]]:
+        return folder.claim(self.flags, self.script)
+
+    def _open_checkpoints(self) -> None:
         def check_shared() -> None:
             path = self.dir / "config.json"
             if not path.exists() or read_json(path)["run_id"] != self.record["run_id"]:
                 raise UserError(f"rank {self.world.rank} cannot see {self.dir}; put --out_dir on a disk that all share")
 
-        with ExitStack() as cleanup:
-            path, self.record = self.world.first(claim)
-            self.dir = Path(path)
-            self.world.each(check_shared)
-            self.checkpoints = Checkpoints(
-                self.dir / "checkpoints", self.world, self.flags.keep_last, self.flags.keep_every
-            )
-            self.checkpoint = self._find_checkpoint()  # the one that `resume` will load, if any
-            self._cleanup = cleanup.pop_all()
-        say(f"run folder: {self.dir}" + ("" if self.flags.out_dir else " (to resume it, pass it as --out_dir)"))
-        return self
+        self.world.each(check_shared)
+        self.checkpoints = Checkpoints(
+            self.dir / "checkpoints", self.world, self.flags.keep_last, self.flags.keep_every
+        )
+        self.checkpoint = self._find_checkpoint()  # the one that `resume` will load, if any
+
+    def _load(self, state: State, source: Path) -> dict[str, Any]:
+        state.restore(source)
+        return read_json(source / checkpoints.MANIFEST, checkpoints.FORMAT)
 
     def _find_checkpoint(self) -> Path | None:
         def find() -> str | None:
@@ -123,8 +138,7 @@ class Run:
         """
         self.state = state
         if state and (source := self.checkpoint or start):
-            state.restore(source)
-            manifest = read_json(source / checkpoints.MANIFEST, checkpoints.FORMAT)
+            manifest = self._load(state, source)
             self.step, self.train_time_s, self.notes = manifest["step"], manifest["train_time_s"], manifest["notes"]
             self._saved_step = self.step if self.checkpoint else None
             say(f"resumed from {source}, after step {self.step}")
@@ -160,7 +174,7 @@ class Run:
                 self.save()  # raises a failed save's error first
             if stop and self.step < self.last_step:
                 saved = (
-                    f"saved step {self.step}; resume with --out_dir {self.dir}" if self.state else "nothing is saved"
+                    f"saved step {self.step}; resume with --out_dir {self.place}" if self.state else "nothing is saved"
                 )
                 raise Interrupted(f"{signal.Signals(stop).name}: {saved}", stop)
         self.save()

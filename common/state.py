@@ -33,7 +33,7 @@ def model_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {bare(name): tensor for name, tensor in reversed(first.values())}
 
 
-def _local(tensor: Tensor) -> tuple[Tensor, list[int]]:
+def local_piece(tensor: Tensor) -> tuple[Tensor, list[int]]:
     """This rank's piece of a tensor, and where in the whole it starts."""
     if hasattr(tensor, "to_local"):
         return tensor.detach().to_local(), list(tensor.__create_chunk_list__()[0].offsets)  # type: ignore[attr-defined]
@@ -59,7 +59,7 @@ class Saved:
                 self._pieces.setdefault(name, []).append((file, key, offsets))
 
     def copy_into(self, name: str, tensor: Tensor) -> None:
-        local, starts = _local(tensor)
+        local, starts = local_piece(tensor)
         for file, key, offsets in self._pieces[name]:
             piece = file.get_slice(key)
             lows = [max(a, b) for a, b in zip(starts, offsets, strict=True)]
@@ -131,7 +131,7 @@ class TorchState:
     def snapshot(self) -> Writer:
         rank, pieces = self.machine.rank, {}
         for name, tensor in self.tensors().items():
-            local, offsets = _local(tensor)
+            local, offsets = local_piece(tensor)
             if local.shape == tensor.shape:
                 pieces[name] = local
             elif local.numel():

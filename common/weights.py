@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from common import checkpoints, folder
 from common.console import UserError, reason, say
 from common.files import read_json
-from common.state import bare, check_shapes, load_weights, model_tensors
+from common.state import bare, check_shapes, load_weights, local_piece, model_tensors
 
 HUB_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model*.safetensors"]
 
@@ -62,7 +62,9 @@ class Weights:
 
     def _read(self, path: Path) -> dict[str, Tensor]:
         try:
-            state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+            state: Any = (
+                load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+            )
             state = state["model"] if isinstance(state.get("model"), dict) else state
             return {bare(name).removeprefix("module."): tensor.detach() for name, tensor in state.items()}
         except Exception as error:  # a damaged file, or a pickle that holds more than tensors
@@ -79,5 +81,6 @@ class Weights:
             state = state if state.keys() & live.keys() else convert(state)
             check_shapes(self.name, *({name: list(t.shape) for name, t in side.items()} for side in (state, live)))
             for name, tensor in live.items():
-                tensor.detach().copy_(state[name])
+                local, starts = local_piece(tensor)
+                local.copy_(state[name][tuple(slice(at, at + n) for at, n in zip(starts, local.shape, strict=True))])
         say(f"weights: from {self.checkpoint or self.name}")

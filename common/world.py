@@ -40,5 +40,5 @@ class World:
 
     def first(self, work: Callable[[], T], *, background: bool = False) -> T:
         """Do `work` on rank 0 and share its result or its error."""
-        results: list[Any] = self.each(work if self.rank == 0 else lambda: None, background=background)  # type: ignore[arg-type]
+        results: list[Any] = self.each(work if self.rank == 0 else lambda: None, background=background)
         return results[0]

@@ -153,7 +153,9 @@ def settle_tokenizer(
     return None, size
 
 
-def _shards(inputs: Sequence[Input], tokenizer: Tokenizer | None, limit: int | None) -> tuple[list[Shard], bool]:
+def to_shards(
+    inputs: Sequence[Input], tokenizer: Tokenizer | None, limit: int | None, workers: int | None = None
+) -> tuple[list[Shard], bool]:
     """Map what can be mapped, and send the rest through the cache. Also: are the bytes of text known exactly?"""
     shards: list[Shard] = []
     exact, count = tokenizer is not None, 0
@@ -170,7 +172,7 @@ def _shards(inputs: Sequence[Input], tokenizer: Tokenizer | None, limit: int | N
         else:
             left = None if limit is None else limit - count
             folder = cache_dir("tokens", writer.recipe({"tokens": group}, tokenizer, left))
-            state = writer.write_shards(folder, {"tokens": group}, tokenizer, left)["splits"]["tokens"]
+            state = writer.write_shards(folder, {"tokens": group}, tokenizer, left, workers=workers)["splits"]["tokens"]
             origin = sources.mention([entry.file for entry in group])
             found = [replace(open_shard(folder / name), kind=group[0].kind, origin=origin) for name in state["shards"]]
             exact &= state["exact_bytes"]
@@ -183,7 +185,9 @@ def _describe(inputs: Sequence[Input], shards: Sequence[Shard]) -> str:
     return f"{sources.mention([entry.file for entry in inputs])} ({'; '.join(kinds)})"
 
 
-def load(flags: TextFlags, default_tokenizer: str, model_tokenizer: str | None = None) -> Corpus:
+def load(
+    flags: TextFlags, default_tokenizer: str, model_tokenizer: str | None = None, workers: int | None = None
+) -> Corpus:
     """Every rank calls this, best before joining the others: tokenizing may outlast a collective's patience.
 
     `model_tokenizer` is that of the weights which the run starts from, if any; the data must agree with it.
@@ -197,10 +201,10 @@ def load(flags: TextFlags, default_tokenizer: str, model_tokenizer: str | None =
     default_tokenizer = default_tokenizer if flags.data else "bytes"
     made_with |= {"the starting model": model_tokenizer} if model_tokenizer else {}
     tokenizer, size = settle_tokenizer(flags.tokenizer, default_tokenizer, train_inputs + val_inputs, made_with)
-    shards, exact = _shards(train_inputs, tokenizer, flags.max_data_tokens)
+    shards, exact = to_shards(train_inputs, tokenizer, flags.max_data_tokens, workers)
     train = Tokens(shards)[: flags.max_data_tokens]
     if val_inputs:
-        val_shards, exact = _shards(val_inputs, tokenizer, flags.val_tokens + 2)
+        val_shards, exact = to_shards(val_inputs, tokenizer, flags.val_tokens + 2, workers)
         val = Tokens(val_shards)[: flags.val_tokens + 1]
         origin = _describe(val_inputs, val_shards) + (", cut at --val_tokens" * (len(Tokens(val_shards)) > len(val)))
     else:

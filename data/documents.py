@@ -38,7 +38,7 @@ def cut(chunks: Iterable[str]) -> Iterator[Piece]:
         yield Piece(held, opens, True)
 
 
-def _texts(place: str, record: Any, column: str) -> Iterator[str | None]:
+def texts(place: str, record: Any, column: str) -> Iterator[str | None]:
     """A record's text, or None where it is null."""
     if isinstance(record, dict):
         if not (key := records.find_column(record, [column])):
@@ -46,7 +46,7 @@ def _texts(place: str, record: Any, column: str) -> Iterator[str | None]:
             if len(inner) != 1 or not records.find_column(inner[0][0], [column]):
                 raise records.missing_column(place, [column], record, "--text_column")
             for item in inner[0]:  # {"data": [{"text": ...}, ...]}
-                yield from _texts(place, item, column)
+                yield from texts(place, item, column)
             return
         record = record[key]
     if isinstance(record, bytes):  # parquet's binary type
@@ -64,7 +64,7 @@ def pieces(file: File, column: str, encoding: str | None, blanks: dict[str, int]
     any_text = False
     for place, record in records.read(file, [column], encoding, "--text_column"):
         plain = isinstance(record, records.PlainText)
-        for chunks in [record.chunks] if plain else ([text or ""] for text in _texts(place, record, column)):
+        for chunks in [record.chunks] if plain else ([text or ""] for text in texts(place, record, column)):
             piece = None
             with reading(place):
                 for piece in cut(chunks):

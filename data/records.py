@@ -245,12 +245,11 @@ def read(file: File, columns: Sequence[str], encoding: str | None = None, flag: 
                 name = file.url if suffix(file.url) == suffix(file.name) else file.url.partition("?")[0]
                 yield from _stream(stream, name, head, columns, encoding, flag)
                 return
-            with tarfile.open(fileobj=_Rejoined(head, stream), mode="r|") as archive:  # type: ignore[call-overload]
+            with tarfile.open(fileobj=_Rejoined(head, stream), mode="r|") as archive:
                 for member in archive:
                     base = PurePosixPath(member.name).name
                     chosen = fnmatch.fnmatch(base, file.only) and not fnmatch.fnmatch(base, file.without)
-                    if member.isfile() and chosen and not base.startswith("."):
-                        inner = archive.extractfile(member)
+                    if member.isfile() and chosen and base[0] != "." and (inner := archive.extractfile(member)):
                         yield from _stream(inner, f"{file.url}/{member.name}", inner.read(512), columns, encoding, flag)
             while stream.read(CHUNK):  # the decompressor checks its sum at the end
                 pass

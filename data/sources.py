@@ -1,6 +1,7 @@
 """From what a user types after `--data` to sorted lists of training and validation files."""
 
 import glob
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -119,10 +120,11 @@ def _without_strays(name: str, files: list[File], is_pattern: bool) -> list[File
 
 def _split(name: str, files: list[File]) -> Source:
     """By the words in the files' names, or else in the names of the folders in which they differ."""
-    shared = len(os.path.commonprefix([file.url for file in files]).rpartition("/")[0])
+    folders = zip(*(file.url.split("/")[:-1] for file in files), strict=False)
+    shared = sum(1 for _ in itertools.takewhile(lambda names: len(set(names)) == 1, folders))
 
     def role(file: File) -> str | None:
-        for part in reversed(file.url[shared:].split("/")):
+        for part in reversed(file.url.split("/")[shared:]):
             words = set(re.findall(r"[^\W\d_]+", part.lower()))
             if found := next((split for split, names in SPLITS.items() if words & names), None):
                 return found

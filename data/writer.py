@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,15 +69,18 @@ def _batches(inputs: Sequence[Input], start: Place, blanks: dict[str, int]) -> I
             if size >= BATCH_SIZE:
                 yield place, batch
                 batch, size = [], 0
+        if batch and inputs[i].kind != "text":  # ready-made ids may be wrong, and the error must name their file
+            yield place, batch
+            batch, size = [], 0
     if batch:
         yield place, batch
 
 
-def _encode(batch: list[Item], tokenizer: Tokenizer | None) -> tuple[np.ndarray, bool]:
+def encode(batch: list[Item], tokenizer: Tokenizer | None) -> tuple[np.ndarray, bool]:
     """A batch's ids, and whether they stand for exactly the bytes of its text."""
     pieces = [item for item in batch if isinstance(item, Piece)]
     if not pieces or tokenizer is None:
-        return np.concatenate(batch, dtype=np.int64, casting="unsafe"), tokenizer is not None and tokenizer.lossless  # type: ignore[call-overload]
+        return np.concatenate(batch, dtype=np.int64, casting="unsafe"), tokenizer is not None and tokenizer.lossless
     spaced = tokenizer.adds_space  # it then puts back the space at which a document was cut
     encoded = tokenizer.encode_batch([p.text.removeprefix(" ") if spaced and not p.opens else p.text for p in pieces])
     counted = sum(int(tokenizer.token_bytes[ids].sum()) for ids in encoded) - spaced * sum(p.opens for p in pieces)
@@ -97,7 +100,7 @@ def _encoded(
     with ThreadPoolExecutor(workers) as pool:
         for entry in itertools.chain(batches, [None]):
             if entry:
-                flying.append((entry[0], pool.submit(_encode, entry[1], tokenizer)))
+                flying.append((entry[0], pool.submit(encode, entry[1], tokenizer)))
             while len(flying) > (2 * workers if entry else 0):
                 place, result = flying.popleft()
                 yield place, *result.result()
@@ -138,8 +141,8 @@ def _write_split(
         for place, ids, exact in stream:
             if len(ids) and not 0 <= ids.min() <= ids.max() < vocab_size:
                 raise UserError(
-                    f"{inputs[place[0]].file.url} (or the file after it) has the token id {min(ids.min(), 0) or ids.max()}"
-                    f", outside the vocabulary of {vocab_size}; pass the --tokenizer that made it"
+                    f"{inputs[place[0]].file.url} has the token id {min(ids.min(), 0) or ids.max()}, outside the "
+                    f"vocabulary of {vocab_size}; pass the --tokenizer that made it"
                 )
             if len(ids):
                 state["exact_bytes"] &= exact
@@ -168,14 +171,14 @@ def _write_split(
         say(f"data: passed over {count:,} record(s) without text, the first at {first}")
 
 
-def recipe(splits: dict[str, Sequence[Input]], tokenizer: Tokenizer | None, *options: object) -> str:
+def recipe(splits: Mapping[str, Sequence[Input]], tokenizer: Tokenizer | None, *options: object) -> str:
     """A hash of all that the shards depend on."""
     files = {split: [entry.key for entry in inputs] for split, inputs in splits.items()}
     return digest([FORMAT, files, tokenizer and tokenizer.identity, options])[:24]
 
 
 def write_shards(
-    folder: Path, splits: dict[str, Sequence[Input]], tokenizer: Tokenizer | None,
+    folder: Path, splits: Mapping[str, Sequence[Input]], tokenizer: Tokenizer | None,
     limit: int | None = None, shard_tokens: int = SHARD_TOKENS, workers: int | None = None,
 ) -> dict[str, Any]:  # fmt: skip
     """Make `folder` hold the splits' tokens, doing only what is left to do. Returns its manifest.
