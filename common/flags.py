@@ -242,11 +242,12 @@ def parse(cls: type[F], description: str | None = None, argv: Sequence[str] | No
                 continue
             name, equals, value = word[2:].partition("=")
             name = name.replace("-", "_")
-            following = words[i + 1] if i + 1 < len(words) and not words[i + 1].startswith("-") else "true"
-            setting = WORDS.get((value if equals else following).lower())
-            if name not in known and name.removeprefix("no_") in booleans:
-                if setting is None or (not equals and following != "true"):
-                    raise UserError(f"{word} takes no value; use --{name[3:]} true|false")
+            following = words[i + 1] if i + 1 < len(words) else "--"
+            is_switch = name in booleans or name.removeprefix("no_") in booleans
+            if not equals and (following.lower() in WORDS if is_switch else re.match(r"-[\d.]", following)):
+                equals, value = "=", words.pop(i + 1)  # argparse would take -1e-3 for a flag
+            setting = WORDS.get(value.lower() if equals else "true")
+            if is_switch and name not in known and setting is not None:
                 name, equals, value, setting = name[3:], "=", str(not setting), not setting
             if name not in known:
                 near = difflib.get_close_matches(name, known, n=1)

@@ -71,7 +71,7 @@ def _megatron_layout(index: Path) -> tuple[str, int]:
 
 def _guess_dtype(path: Path, size: int) -> str:
     """Wide ids read as narrower ones pass any range check, with zeros in between: so try the widest first."""
-    if size % 4:
+    if size < 64 and size % 4:
         return "<u2"
     starts = np.unique(np.linspace(0, max(0, size - 4096), 16).astype(np.int64) // 8 * 8)
     sample = np.concatenate([np.fromfile(path, "<i4", 1024, offset=int(start)) for start in starts])
@@ -79,7 +79,7 @@ def _guess_dtype(path: Path, size: int) -> str:
         return "<u2"
     if size < 64 or not sample.any():
         raise UserError(f"{path} is too small or too empty to tell the width of its ids; pass --token_dtype")
-    return "<i8" if size % 8 == 0 and not sample[1::2].any() else "<i4"
+    return "<i4" if sample[1::2].any() else "<i8"
 
 
 def open_shard(path: Path, dtype: str | None = None) -> Shard:
@@ -118,6 +118,7 @@ def open_shard(path: Path, dtype: str | None = None) -> Shard:
         raise UserError(
             f"{path} is {'truncated' if size < expected else 'too long'}: {count:,} tokens ({kind}, "
             f"{np.dtype(stored).name}) take {expected:,} bytes, and it has {size:,}; write or copy it again"
+            + (", or pass the right --token_dtype" if kind == "headerless" else "")
         )
     return Shard(path, kind, np.dtype(stored), offset, count, status.st_mtime_ns, rows)
 

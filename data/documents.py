@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from common.console import UserError, warn
+from common.console import UserError
 from data import records
 from data.files import File, reading
 
@@ -59,9 +60,20 @@ def texts(place: str, record: Any, column: str) -> Iterator[str | None]:
     yield record
 
 
-def pieces(file: File, column: str, encoding: str | None, blanks: dict[str, int]) -> Iterator[Piece]:
-    """Each record, or a plain file as a whole, is a document. Those without text are counted in `blanks`."""
-    any_text = False
+@dataclass
+class Blanks:
+    """A count of the records and files that hold no text."""
+
+    count: int = 0
+    first: str = ""
+
+    def add(self, place: str) -> None:
+        self.count, self.first = self.count + 1, self.first or place
+
+
+def pieces(file: File, column: str, encoding: str | None, blanks: Blanks) -> Iterator[Piece]:
+    """Each record, or a plain file as a whole, is a document."""
+    place = None
     for place, record in records.read(file, [column], encoding, "--text_column"):
         plain = isinstance(record, records.PlainText)
         for chunks in [record.chunks] if plain else ([text or ""] for text in texts(place, record, column)):
@@ -69,11 +81,10 @@ def pieces(file: File, column: str, encoding: str | None, blanks: dict[str, int]
             with reading(place):
                 for piece in cut(chunks):
                     yield piece
-            any_text |= piece is not None
-            if piece is None and not plain:
-                blanks[place if not blanks else next(iter(blanks))] = sum(blanks.values()) + 1
-    if not any_text:
-        warn(f"{file.url} holds no text")
+            if piece is None:
+                blanks.add(place)
+    if place is None:
+        blanks.add(file.url)
 
 
 def token_column(file: File, text_column: str | None) -> str | None:

@@ -17,7 +17,7 @@ from common.console import UserError, is_speaker, say
 from common.files import digest, lock, read_json, replacing, write_json, writing
 from common.shards import Shard, llmc_header, open_shard
 from data import documents
-from data.documents import Piece
+from data.documents import Blanks, Piece
 from data.files import File
 from data.sources import MANIFEST, local_shard
 from data.tokenizer import Tokenizer
@@ -48,7 +48,7 @@ class Input:
         path = local_shard(self.file)
         return open_shard(path, self.dtype or ("uint16" if path.with_name("meta.pkl").exists() else None))
 
-    def items(self, blanks: dict[str, int]) -> Iterator[Item]:
+    def items(self, blanks: Blanks) -> Iterator[Item]:
         if self.kind == "text":
             return documents.pieces(self.file, self.column, self.encoding, blanks)
         if self.kind == "token parquet":
@@ -57,7 +57,7 @@ class Input:
         return (shard.read(start, start + BATCH_SIZE) for start in range(0, shard.count, BATCH_SIZE))
 
 
-def _batches(inputs: Sequence[Input], start: Place, blanks: dict[str, int]) -> Iterator[tuple[Place, list[Item]]]:
+def _batches(inputs: Sequence[Input], start: Place, blanks: Blanks) -> Iterator[tuple[Place, list[Item]]]:
     batch: list[Item] = []
     size = 0
     for i in range(start[0], len(inputs)):
@@ -132,7 +132,7 @@ def _write_split(
     """`state["next"]` is where the next shard starts: a batch's place, and how many of its ids are written."""
     vocab_size = tokenizer.vocab_size if tokenizer else 1 << 32
     dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
-    blanks: dict[str, int] = {}
+    blanks = Blanks()
     file, item, used = state["next"]
     stream = _encoded(_batches(inputs, (file, item), blanks), tokenizer, workers)
     progress = _Progress(split, len(inputs), sum(state["shards"].values()))
@@ -167,8 +167,8 @@ def _write_split(
             state["shards"][name] = count
             state["next"] = [*current[0], used] if current else [len(inputs), 0, 0]
             save()
-    for first, count in blanks.items():
-        say(f"data: passed over {count:,} record(s) without text, the first at {first}")
+    if blanks.count:
+        say(f"data: passed over {blanks.count:,} record(s) or file(s) without text, the first at {blanks.first}")
 
 
 def recipe(splits: Mapping[str, Sequence[Input]], tokenizer: Tokenizer | None, *options: object) -> str:

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+
 from support import prose
 
 # Before torch is imported: the tests run side by side, one to a core, and never touch the user's cache.

@@ -1,0 +1,27 @@
+import pytest
+from gpt2_support import ARCHS, SCRIPT
+
+from support import curve, launch
+
+pytestmark = pytest.mark.gpu
+FAST_PATH = {"speedrun": "FlexAttention", "fela": "fla-core's GLA", "gpt2": "fused attention"}
+SIZE = ["--preset", "smoke", "--n_embd", 256, "--seq_len", 512, "--total_batch", 4096, "--steps", 10]
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_the_fast_paths_are_taken_and_follow_the_cpu(tmp_path, text_file, arch, precision):
+    flags = [*SIZE, "--data", text_file, "--arch", arch]
+    launch(SCRIPT, *flags, "--out_dir", tmp_path / "cpu", "--device", "cpu", "--precision", "fp32")
+    output = launch(SCRIPT, *flags, "--out_dir", tmp_path / "gpu", "--precision", precision).stdout
+    assert f"fast path: {FAST_PATH[arch]}" in output and "compile: on" in output
+    assert curve(tmp_path / "gpu")[0] == pytest.approx(curve(tmp_path / "cpu")[0], abs=0.01)
+    assert curve(tmp_path / "gpu", "val_loss")[-1] == pytest.approx(curve(tmp_path / "cpu", "val_loss")[-1], rel=0.15)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_deterministic_resume_is_exact(tmp_path, text_file, arch):
+    flags = [*SIZE, "--data", text_file, "--arch", arch, "--deterministic"]
+    for name, more in [("whole", []), ("parts", ["--stop_at", 5]), ("parts", [])]:
+        launch(SCRIPT, *flags, "--out_dir", tmp_path / name, *more)
+    assert curve(tmp_path / "parts") == curve(tmp_path / "whole")

@@ -1,0 +1,59 @@
+import math
+
+import pytest
+import torch
+
+from common.console import Diverged, UserError
+from common.devices import LossScale, Machine, pick_device, pick_precision
+from common.flags import RunFlags
+
+
+@pytest.mark.parametrize("name", ["cuda:63", "tpu", "cuda:x"])
+def test_an_absent_device_is_refused(name):
+    with pytest.raises(UserError, match=f"--device {name}"):
+        pick_device(name)
+
+
+@pytest.mark.parametrize(("major", "expected"), [(9, "bf16"), (8, "bf16"), (7, "fp16"), (6, "fp32")])
+def test_precision_follows_the_card(monkeypatch, major, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Old card")
+    assert pick_precision("auto", torch.device("cuda")) == expected
+    if major < 8:
+        with pytest.raises(UserError, match="Old card has no bf16"):
+            pick_precision("bf16", torch.device("cuda"))
+
+
+@pytest.mark.parametrize(("units", "expected"), [({"avx2": True}, "fp32"), ({"amx_bf16": True}, "bf16")])
+def test_a_cpu_gets_bf16_only_with_the_units(monkeypatch, units, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: units)
+    assert pick_precision("auto", torch.device("cpu")) == expected
+
+
+@pytest.mark.parametrize(
+    ("fast", "verdict"),
+    [
+        (lambda x: x * x, "fast path: kernel"),
+        (lambda x: x * x.detach(), "away from its plain twin"),  # right forward, wrong backward
+        (lambda x: x * x * math.nan, "away from its plain twin"),
+        (lambda x: x.no_such_method(), "it failed"),
+    ],
+)
+def test_a_fast_path_is_compared_both_ways_and_never_dropped_in_silence(capsys, fast, verdict):
+    agrees = Machine(RunFlags(device="cpu")).fast_path_agrees("kernel", fast, torch.square, [torch.randn(50)])
+    assert verdict in "".join(capsys.readouterr()) and agrees == verdict.startswith("fast")
+
+
+def test_fp16_skips_and_counts_overflows_and_recovers():
+    scale = LossScale("fp16")
+    assert not scale.accepts(1, 2.0, math.inf) and scale.metrics == {"loss_scale": 2**15, "skipped_steps": 1}
+    assert all(scale.accepts(step, 2.0, 1.0) for step in range(1000)) and scale.factor == 2**16
+    with pytest.raises(Diverged):
+        for step in range(20):
+            scale.accepts(step, 2.0, math.nan)
+
+
+@pytest.mark.parametrize(("loss", "norm"), [(math.nan, 1.0), (1.0, math.inf)])
+def test_without_loss_scaling_a_bad_step_ends_the_run(loss, norm):
+    with pytest.raises(Diverged, match="step 7"):
+        LossScale("bf16").accepts(7, loss, norm)

@@ -1,0 +1,158 @@
+import json
+import os
+import signal
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+from common.console import Diverged, Interrupted, UserError
+from common.flags import RunFlags
+from common.run import Run
+from common.world import World
+from support import curve, rows
+
+
+@dataclass(kw_only=True)
+class Config(RunFlags):
+    rate: float = 1.0
+    url: str = ""
+
+
+class Counter:
+    total = 0.0
+
+    def snapshot(self):
+        text = str(self.total)
+        return lambda folder: [folder / "total"] if (folder / "total").write_text(text) else []
+
+    def restore(self, folder):
+        self.total = float((folder / "total").read_text())
+
+
+def train(folder, during=lambda step: None, identity=None, script=__file__, **flags):
+    config = Config(**dict(out_dir=str(folder), steps=6, log_every=1, val_every=0, save_every=2) | flags)
+    with Run(config, World(), script, identity or {"--width": 4}) as run:
+        run.resume(state := Counter())
+        if run.validation_due():
+            run.log_validation(val_loss=state.total)
+        for step in run.steps():
+            with run.clock():
+                state.total += config.rate
+                during(step)
+            run.log(tokens=10, loss=state.total, lr=config.rate, grad_norm=float("nan"))
+            if run.validation_due():
+                run.log_validation(val_loss=state.total)
+    return run
+
+
+def crash_at(last):
+    return lambda step: 1 / (step - last)
+
+
+def test_the_folder_has_what_is_promised(tmp_path):
+    train(tmp_path, log_every=4, val_every=5)
+    assert [row["step"] for row in rows(tmp_path)] == [4, 6] and curve(tmp_path, "tokens") == [40, 60]
+    assert [row["step"] for row in rows(tmp_path, "val_loss")] == [0, 5, 6]
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG") and (tmp_path / "source/common/run.py").exists()
+    assert {"format", "flags", "command", "versions", "git_commit"} <= set(
+        json.loads((tmp_path / "config.json").read_text())
+    )
+    assert (tmp_path / "log.txt").read_text().splitlines()[-1].startswith("done: step 6/6")
+
+
+def test_after_a_crash_no_step_appears_twice(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, crash_at(6), val_every=5)
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 6, "lo')
+    train(tmp_path, val_every=5)
+    train(tmp_path, val_every=5)  # finished: nothing is added
+    assert curve(tmp_path) == [1, 2, 3, 4, 5, 6] and curve(tmp_path, "val_loss") == [0, 5, 6]
+    assert curve(tmp_path, "train_time_s") == sorted(curve(tmp_path, "train_time_s"))
+
+
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_at_the_end_of_the_step(tmp_path, signum):
+    before = signal.getsignal(signum)
+    with pytest.raises(Interrupted) as stop:
+        train(tmp_path, lambda step: step == 3 and os.kill(os.getpid(), signum))
+    assert stop.value.status == 128 + signum and (tmp_path / "checkpoints/step_00000003").is_dir()
+    assert signal.getsignal(signum) == before
+    assert (tmp_path / "log.txt").read_text().splitlines()[-1].startswith("interrupted")
+
+
+def test_another_identity_is_refused_and_nothing_changes(tmp_path):
+    train(tmp_path, stop_at=2)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    with pytest.raises(UserError, match="--width was 4 and is 5"):
+        train(tmp_path, identity={"--width": 5})
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+
+def test_other_flags_and_edited_code_warn_and_are_recorded(tmp_path, capsys):
+    script, run = tmp_path / "idea.py", tmp_path / "run"
+    script.write_text("one")
+    train(run, script=script, stop_at=2)
+    script.write_text("two")
+    train(run, script=script, rate=2.0, steps=3)
+    warnings = capsys.readouterr().err
+    assert "--rate was 1.0 and is 2.0" in warnings and "edited code: idea.py" in warnings and "stop_at" not in warnings
+    (resume,) = json.loads((run / "config.json").read_text())["resumes"]
+    assert resume["changed"]["steps"] == [6, 3] and curve(run) == [1, 2, 4]
+    assert [(run / name / "idea.py").read_text() for name in ("source.0", "source")] == ["one", "two"]
+
+
+def test_a_folder_in_use_is_refused(tmp_path):
+    with pytest.raises(UserError, match="in use"):
+        train(tmp_path, lambda step: train(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["config.json", "metrics.jsonl"])
+def test_a_foreign_folder_is_left_alone(tmp_path, name):
+    (tmp_path / name).write_text('{"mine": 1}')
+    with pytest.raises(UserError, match=name):
+        train(tmp_path)
+    assert (tmp_path / name).read_text() == '{"mine": 1}'
+
+
+def test_runs_without_a_folder_never_share_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len({train(None, out_dir=None, stop_at=1).dir for _ in range(3)}) == 3
+
+
+def test_weights_with_no_finite_loss_are_not_saved(tmp_path):
+    with pytest.raises(Diverged):
+        train(tmp_path, rate=1e308, steps=2)
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_no_secret_is_stored(tmp_path, monkeypatch):
+    url = "https://me:hunter2@host/a.txt?sig=hunter2"
+    monkeypatch.setattr(sys, "argv", ["script", "--url", url])
+    train(tmp_path / "$x^{$ 日本", url=url)  # a title that is neither mathtext nor in the font
+    stored = [path for path in tmp_path.rglob("*") if path.is_file() and path.suffix != ".py"]
+    assert stored and not any(b"hunter2" in path.read_bytes() for path in stored)
+
+
+def test_tensorboard_has_each_step_once_after_a_crash(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, crash_at(6), tensorboard=True)
+    train(tmp_path, tensorboard=True)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
+    assert [(event.step, event.value) for event in events] == [(step, step) for step in range(1, 7)]
+
+
+def test_wandb_gets_the_rows_under_the_runs_id(tmp_path, capsys):
+    run = train(tmp_path, wandb=True, rate=1234.5)
+    (stored,) = tmp_path.glob(f"wandb/offline-run-*/run-{run.record['run_id']}.wandb")
+    assert b"7407" in stored.read_bytes() and "--wandb failed" not in capsys.readouterr().err
+
+
+def test_a_broken_tracker_never_stops_the_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    monkeypatch.setattr("tensorboardX.SummaryWriter.add_scalar", lambda *arguments: 1 / 0)
+    train(tmp_path, wandb=True, tensorboard=True)
+    assert capsys.readouterr().err.count("the run goes on without it") == 2 and len(curve(tmp_path)) == 6
