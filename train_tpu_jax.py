@@ -168,7 +168,7 @@ SIZES = {
 }
 RECIPES: dict[str, dict[str, Any]] = {
     "smoke": dict(max_seq_length=128, global_batch_size=8, learning_rate=3e-3, steps=20, log_every=1, val_tokens=4096),
-    "cpu": dict(max_seq_length=128, global_batch_size=16, learning_rate=3e-3, steps=600, log_every=10, val_every=100)
+    "cpu": dict(max_seq_length=128, global_batch_size=8, learning_rate=3e-3, steps=400, log_every=10, val_every=100)
     | dict(val_tokens=131_072, adam_beta2=0.99, use_gradient_checkpointing=False),
     "125m": dict(max_seq_length=2048, learning_rate=6e-4, log_every=10),
 }
@@ -347,7 +347,9 @@ class Layout:
         return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, P(*spec))) if self.mesh else x
 
     def matmul(self, pattern: str, x: Array, weight: nnx.Param, **options: Any) -> Array:
-        return jnp.einsum(pattern, x, weight[...].astype(self.dtype), **options)
+        """FSDP: the weight is cast, then gathered along d for this one use."""
+        whole = [None if axes == WIDTH else axes for axes in weight.get_metadata("split")]
+        return jnp.einsum(pattern, x, self.split(weight[...].astype(self.dtype), *whole), **options)
 
 
 # ---- Model ----
@@ -538,7 +540,7 @@ class Program:
     """The functions that run on the mesh. Their state is a tree: {"params": weights, "optimizer": moments}."""
 
     def __init__(self, config: Config, plan: Plan, chips: Chips) -> None:
-        self.config, self.plan, self.optimizer = config, plan, build_optimizer(config)
+        self.config, self.plan, self.chips, self.optimizer = config, plan, chips, build_optimizer(config)
         mesh = Mesh(mesh_utils.create_device_mesh(plan.mesh_shape, chips.devices(), allow_split_physical_axes=True), AXES)
         H, T = config.num_attention_heads, config.max_seq_length
         attention = splash_attention(mesh, H, T) if plan.splash else dense_attention
@@ -602,7 +604,9 @@ class Program:
             return losses.lower(self.state_like["params"], Batch(*[ids] * 3)).compile()
 
     def compile_create(self) -> Any:
-        return jax.jit(self.create, out_shardings=self.shardings).lower().compile()
+        """It runs once, and on a CPU optimising its random generators would take longer than all else."""
+        options = None if self.chips.tpu else {"xla_backend_optimization_level": 0}
+        return jax.jit(self.create, out_shardings=self.shardings).lower().compile(options)
 
 
 # ---- Choosing the mesh and the micro-batch ----

@@ -1,0 +1,245 @@
+"""Whole runs: resumes, signals, damage, several hosts and a folder in a bucket."""
+
+import json
+import re
+import shutil
+import signal
+import threading
+
+import jax
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import train_tpu_jax as script
+from common import bucket, jax_checkpoints
+from common.console import Diverged, UserError
+from jax_support import TINY, finish, hosts, signal_at
+from support import curve, rows
+from train_tpu_jax import Config
+
+LONG = TINY | dict(steps=60, use_streaming=True, streaming_buffer_size=40, keep_every=10, save_every=10)
+
+
+def here(**flags):
+    """In this process, on its eight devices."""
+    flags = {name: str(value) if name.endswith(("dir", "checkpoint")) else value for name, value in flags.items()}
+    return script.main(Config(**flags))
+
+
+def saved(run):
+    return sorted(path.name for path in (run / "checkpoints").iterdir())
+
+
+def sums(run, step):
+    return json.loads((run / f"checkpoints/step_{step:08d}/notes/checkpoint.json").read_text())["sums"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compile_once():
+    """Runs in this process share the programs that are the same text."""
+    programs, compile_ = {}, jax.stages.Lowered.compile
+
+    def remembered(lowered, *options):
+        if (text := lowered.as_text()) not in programs:
+            programs[text] = compile_(lowered, *options)
+        return programs[text]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax.stages.Lowered, "compile", remembered)
+        yield
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, documents_file):
+    """One process with one device."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    with hosts(folder, 1, **LONG, data=documents_file, out_dir=folder / "run") as processes:
+        finish(processes)
+    return folder / "run"
+
+
+@pytest.fixture(scope="module")
+def short(tmp_path_factory, documents_file):
+    """Flags, and their run on eight devices."""
+    flags = TINY | dict(data=documents_file, steps=6, save_every=2, val_every=3)
+    run = here(**flags, out_dir=tmp_path_factory.mktemp("short") / "run", tensorboard=True, profile_steps=1, peak_tflops=1.0)
+    return flags, run
+
+
+def test_the_run_folder(short):
+    _, run = short
+    assert {"config.json", "log.txt", "loss.png", "source", "tokenizer"} <= {path.name for path in run.iterdir()}
+    assert saved(run) == [f"step_0000000{step}" for step in (2, 4, 6)]
+    assert sorted(path.parts[-5] for path in run.glob("profile/*/*/*/*/*.xplane.pb")) == [f"step_0000000{n}" for n in "456"]
+    last = rows(run)[-1]
+    assert last["tokens"] == 6 * 8 * 32 and last["mfu"] > 0 and last["peak_memory_bytes"] > 0 and last["epoch"] > 0
+    assert [row["step"] for row in rows(run, "val_bpb")] == [0, 3, 6]
+    assert curve(run, "val_loss")[0] == pytest.approx(np.log(261), abs=0.05)
+    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    assert [event.value for event in events.Scalars("loss")] == pytest.approx(curve(run))
+
+
+def test_sigterm_then_sigkill_and_restarts_give_the_unbroken_run_bit_for_bit(unbroken, documents_file, tmp_path):
+    flags = LONG | dict(data=documents_file, out_dir=(run := tmp_path / "run"))
+    with hosts(tmp_path, 1, **flags) as processes:
+        signal_at(processes, "step  2/60")
+        step = int(re.search(r"SIGTERM: saved step (\d+)", finish(processes, 143)[0])[1])
+    with hosts(tmp_path, 1, **flags | dict(save_every=1)) as processes:  # the kill lands in a save
+        signal_at(processes, f"step {step + 3:2}/60", signum=signal.SIGKILL)
+        assert f"after step {step}" in finish(processes, -9)[0]
+    with hosts(tmp_path, 1, **flags) as processes:
+        finish(processes)
+    assert curve(run) == curve(unbroken) and curve(run, "val_loss") == curve(unbroken, "val_loss")
+    assert sums(run, 60) == sums(unbroken, 60) and all(re.fullmatch(r"step_\d+", name) for name in saved(run))
+
+
+def test_two_hosts_without_a_shared_folder_match_one_and_stop_together(unbroken, documents_file, tmp_path):
+    flags = LONG | dict(data=documents_file, out_dir=f"file://{tmp_path}/bucket/run")
+    with hosts(tmp_path, 2, **flags) as processes:
+        signal_at(processes, "step  2/60", victim=1)
+        assert all(f"resume with --out_dir {flags['out_dir']}" in text for text in finish(processes, 143))
+    with hosts(tmp_path, 2, **flags) as processes:
+        finish(processes)
+    with hosts(tmp_path, 2, **flags | dict(out_dir=tmp_path / "whole")) as processes:
+        finish(processes)
+    run = tmp_path / "bucket/run"
+    assert curve(run) == curve(tmp_path / "whole") and sums(run, 60) == sums(tmp_path / "whole", 60)
+    print(f"largest loss difference {np.abs(np.subtract(curve(run), curve(unbroken))).max():.1e}")
+    np.testing.assert_allclose(curve(run), curve(unbroken), rtol=0, atol=1e-4)
+    assert (run / "log.txt").read_text().splitlines()[-1].startswith("done: step 60/60") and not (run / ".lease").exists()
+
+
+def test_rows_that_span_two_hosts_continue_a_checkpoint_past_a_damaged_one(unbroken, documents_file, tmp_path):
+    shutil.copytree(unbroken, run := tmp_path / "run", ignore=shutil.ignore_patterns("step_000000[3-6]0"))
+    shutil.rmtree(run / "checkpoints/step_00000020/arrays/ocdbt.process_0")
+    flags = LONG | dict(data=documents_file, out_dir=run, stop_at=20, sequence_parallel_size=2, tensor_parallel_size=2)
+    with hosts(tmp_path, 2, devices=2, **flags, gradient_accumulation_steps=2) as processes:
+        assert all("after step 10" in text for text in finish(processes))
+    np.testing.assert_allclose(curve(run), curve(unbroken)[:20], rtol=0, atol=1e-4)
+
+
+def test_hosts_refuse_together(documents_file, text_file, tmp_path):
+    with hosts(tmp_path, 2, **TINY, data=documents_file, extra={1: dict(data=text_file)}) as processes:
+        assert all("error: training data (content hash) is" in text for text in finish(processes, 2))
+    with hosts(tmp_path, 2, **TINY, data=documents_file) as processes:
+        assert all("error: process 1 cannot see runs/" in text for text in finish(processes, 2))
+
+
+def test_a_pod_without_data_or_a_shared_folder_trains_without_saving(tmp_path):
+    with hosts(tmp_path, 2, **TINY) as processes:
+        said = finish(processes)[0]
+    assert "saves no checkpoints" in said and "done: step 10/10" in said and not list(tmp_path.glob("**/checkpoints"))
+
+
+def test_a_checkpoint_of_one_device_resumes_on_eight(unbroken, documents_file, tmp_path):
+    start = unbroken / "checkpoints/step_00000010"
+    run = here(**LONG, data=documents_file, out_dir=tmp_path, resume_from_checkpoint=start, stop_at=20)
+    print(f"largest loss difference {np.abs(np.subtract(curve(run), curve(unbroken)[10:20])).max():.1e}")
+    np.testing.assert_allclose(curve(run), curve(unbroken)[10:20], rtol=0, atol=1e-4)
+
+
+def flip_bits(folder):
+    for path in (path for path in folder.glob("arrays/**/d/*") if path.stat().st_size > 2000):
+        content = bytearray(path.read_bytes())
+        content[1000] ^= 1
+        path.write_bytes(content)
+
+
+def swap_arrays(folder):
+    """Files that are sound in themselves, which only the sums tell apart."""
+    shutil.rmtree(folder / "arrays")
+    shutil.copytree(folder.with_name("step_00000002") / "arrays", folder / "arrays")
+
+
+def edit_notes(folder):
+    path = folder / "notes/checkpoint.json"
+    path.write_text(path.read_text().replace('"step": 6', '"step": 5'))
+
+
+@pytest.mark.parametrize("damage", [flip_bits, swap_arrays, edit_notes])
+def test_a_damaged_checkpoint_is_named_kept_and_passed_over(short, tmp_path, capsys, damage):
+    flags, whole = short
+    shutil.copytree(whole, run := tmp_path / "run")
+    damage(run / "checkpoints/step_00000006")
+    here(**flags, out_dir=run)
+    assert "damaged checkpoint" in capsys.readouterr().err and "step_00000006.damaged" in saved(run)
+    assert curve(run) == curve(whole) and sums(run, 6) == sums(whole, 6)
+    if damage is edit_notes:  # and the one that was set aside does not trouble the next start
+        here(**flags, out_dir=run)
+        assert "after step 6" in capsys.readouterr().out and "step_00000006.damaged" in saved(run)
+
+
+def test_a_run_is_left_alone_when_it_cannot_be_resumed(short, tmp_path, text_file):
+    flags, whole = short
+    shutil.copytree(whole, run := tmp_path / "run")
+    with pytest.raises(UserError, match="training data"):
+        here(**flags | dict(data=text_file), out_dir=run)
+    for folder in run.glob("checkpoints/*/arrays"):
+        shutil.rmtree(folder)
+    with pytest.raises(UserError, match="or any checkpoint before it"):
+        here(**flags, out_dir=run)
+    assert saved(run) == saved(whole) and rows(run) == rows(whole)
+
+
+def test_a_step_that_is_not_finite_is_never_saved(short, tmp_path):
+    flags, _ = short
+    with pytest.raises(Diverged, match="step 2 has"):  # its loss and gradient are finite, and its weights are not
+        here(**flags | dict(save_every=1), out_dir=tmp_path, learning_rate=1e38, warmup_steps=1)
+    assert saved(tmp_path) == ["step_00000001"]
+
+
+def test_a_failed_save_ends_the_run_and_prunes_nothing(short, tmp_path, monkeypatch):
+    flags, whole = short
+    shutil.copytree(whole, run := tmp_path / "run")
+
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(jax_checkpoints.ocp.StandardCheckpointHandler, "finalize", full_disk)
+    with pytest.raises(UserError, match="step_00000008: No space left"):
+        here(**flags | dict(steps=40), out_dir=run, keep_last=1)
+    assert set(saved(whole)) <= set(saved(run)) and "step_00000008" not in saved(run)
+
+
+def test_bad_data_in_mid_stream_saves_the_steps_before_it(documents_file, tmp_path):
+    (path := tmp_path / "cut.jsonl").write_text(documents_file.read_text() + '{"text": "cut o')
+    flags = LONG | dict(steps=500, save_every=0, log_memory_usage=False)
+    with pytest.raises(UserError, match="line 301"):
+        here(**flags, data=path, val_data=documents_file, out_dir=tmp_path / "run")
+    last = rows(tmp_path / "run")[-1]
+    assert saved(tmp_path / "run") == [f"step_{last['step']:08d}"] and "peak_memory_bytes" not in last
+
+
+def test_the_clock_saves_too_and_nothing_compiles_after_the_first_step(short, tmp_path, monkeypatch):
+    flags, compiles, counts = short[0] | dict(save_every=0, val_every=1), [], []
+    rate = script.learning_rate
+
+    def listen(event, _, **__):
+        compiles.extend([event] * event.endswith("backend_compile_duration"))
+
+    monkeypatch.setattr(script, "learning_rate", lambda *given: counts.append(len(compiles)) or rate(*given))
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        here(**flags, out_dir=tmp_path, save_minutes=1e-9, keep_last=2, keep_every=3)
+        assert set(counts[1:]) == {len(compiles)}
+        jax.jit(lambda x: x + 1)(1)
+        assert len(compiles) > counts[-1]  # the listener hears
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert saved(tmp_path) == [f"step_0000000{step}" for step in (3, 5, 6)]
+
+
+def test_a_bucket_is_refused_while_its_holder_lives_and_taken_over_once_it_is_dead(tmp_path, monkeypatch):
+    monkeypatch.setattr(bucket, "HEARTBEAT_S", 0.3)
+    url = f"file://{tmp_path}/run"
+    with bucket.Bucket(url) as first:
+        (first.local / "log.txt").write_text("so far")
+        first.send()
+        with pytest.raises(UserError, match="in use"), bucket.Bucket(url):
+            pass
+        monkeypatch.setattr(first, "_beat", threading.Event().is_set)  # as if its host had frozen
+        with bucket.Bucket(url) as second:
+            assert (second.local / "log.txt").read_text() == "so far"
+            with pytest.raises(UserError, match="taken over"):
+                first.send()

@@ -1,0 +1,46 @@
+"""In `.venv-tpu`, which has the TPU compiler and no torch. Each process is cut off from the network where it can be."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from jax_support import SCRIPT
+from support import ROOT, curve
+
+PYTHON = ROOT / ".venv-tpu/bin/python"
+pytestmark = pytest.mark.skipif(not PYTHON.exists() and not os.environ.get("CI"), reason="needs `make venv-tpu`")
+
+
+def python(*arguments, status=0, cwd=None):
+    ways = [["unshare", "-n"], ["unshare", "-rn"]] if shutil.which("unshare") else []
+    offline = next((way for way in ways if subprocess.run([*way, "true"], capture_output=True).returncode == 0), [])
+    env = os.environ | {"TPU_SKIP_MDS_QUERY": "1", "JAX_NUM_CPU_DEVICES": "1"}
+    done = subprocess.run([*offline, PYTHON, *map(str, arguments)], capture_output=True, text=True, env=env, cwd=cwd)
+    assert done.returncode == status, f"{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
+    return done
+
+
+def test_without_torch_the_defaults_train_on_real_text(tmp_path):
+    python("-c", "import torch", status=1)
+    said = python(ROOT / SCRIPT, "--stop_at", 10, cwd=tmp_path).stdout
+    (run,) = tmp_path.glob("runs/*")
+    assert "preset: cpu" in said and "docstrings of Python's standard library" in said
+    assert json.loads((run / "config.json").read_text())["typed"] == ["stop_at"]
+    assert curve(run)[-1] < curve(run, "val_loss")[0] - 0.5
+
+
+def test_7b_compiles_for_a_v4_32_at_131072_tokens():
+    done = python(ROOT / SCRIPT, "--dry_run", "--topology", "v4-32")
+    assert "6,176,387,072 parameters" in done.stdout and "max_seq_length=131072" in done.stdout and not done.stderr
+    assert "kernels: splash_mha_dkv, splash_mha_dq, splash_mha_fwd" in done.stdout
+    assert 10 < float(re.search(r"memory: ([\d.]+) GiB per device, of 30.75: it fits", done.stdout)[1]) < 30.75
+
+
+def test_every_kind_of_chip_is_described():
+    code = "from common.jax_devices import *\nfor name in 'v4-32 v5e-16 v5p-32 v6e-16'.split():\n"
+    code += "  d = slice_devices(name); print(len(d), PEAK_TFLOPS[d[0].device_kind], d[0].device_memory_bytes_limit >> 30)"
+    assert python("-c", code, cwd=ROOT).stdout.split("\n")[:4] == ["16 275 30", "16 197 15", "16 459 95", "16 920 31"]
