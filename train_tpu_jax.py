@@ -18,7 +18,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -76,7 +76,7 @@ class Config(TextFlags, flags.RunFlags):
     """Trace one step in so many into profile/, keeping three; 0, the default on a CPU, for never."""
     # -- Data
     use_streaming: bool | None = None
-    """Tokenize text while reading it, in place of once into a cache. Default: for remote JSON lines, CSV and parquet."""
+    """Tokenize text while reading it, in place of once into a cache. Default: for remote JSON, CSV and parquet."""
     streaming_buffer_size: int = 10_000
     """Documents that a stream shuffles together, over all rows of the batch."""
     preprocessing_num_workers: int = 16
@@ -103,7 +103,7 @@ class Config(TextFlags, flags.RunFlags):
     use_rope_scaling: bool = True
     """Interpolate positions."""
     rope_scaling_factor: float = 0.5
-    """Positions are multiplied by this: 0.5 is Hugging Face's linear scaling with the factor 2."""
+    """Positions are multiplied by this: 0.5 is Hugging Face's linear scaling with the factor 2. cpu: 1."""
     # -- Optimizer
     optimizer: Literal["adamw", "lion"] = "adamw"
     """Lion keeps one moment in place of two. Untyped, its rate is a fifth of AdamW's and its decay five times."""
@@ -158,7 +158,7 @@ SHAPE = [
 ]  # fmt: skip
 SIZES = {
     "smoke": (64, 2, 4, 2, 128, 1, 256),
-    "cpu": (128, 3, 4, 2, 352, 1, 512),
+    "cpu": (96, 1, 4, 2, 192, 1, 320),
     "125m": (768, 12, 6, 2, 2048, 1, 3072),
     "7b": (4096, 32, 32, 8, 11008, 1, 16384),
     "13b": (5120, 40, 40, 10, 13824, 1, 20480),
@@ -168,8 +168,8 @@ SIZES = {
 }
 RECIPES: dict[str, dict[str, Any]] = {
     "smoke": dict(max_seq_length=128, global_batch_size=8, learning_rate=3e-3, steps=20, log_every=1, val_tokens=4096),
-    "cpu": dict(max_seq_length=128, global_batch_size=8, learning_rate=3e-3, steps=400, log_every=10, val_every=100)
-    | dict(val_tokens=131_072, adam_beta2=0.99, use_gradient_checkpointing=False),
+    "cpu": dict(max_seq_length=64, global_batch_size=16, learning_rate=5e-3, steps=1000, log_every=20, val_every=250)
+    | dict(val_tokens=131_072, adam_beta2=0.99, rope_scaling_factor=1.0, use_gradient_checkpointing=False),
     "125m": dict(max_seq_length=2048, learning_rate=6e-4, log_every=10),
 }
 BYTE_PRESETS = ("smoke", "cpu")
@@ -229,8 +229,8 @@ def resolve(config: Config) -> Config:
         c.fill(learning_rate=rate / 5, weight_decay=Config.weight_decay * 5, adam_beta2=0.99)
     if not c.use_reasoning_layer:
         c.fill(num_reasoning_layers=0)
-    if not c.use_rope_scaling:
-        c.fill(rope_scaling_factor=1.0)
+    if c.typed("use_rope_scaling"):
+        c.fill(rope_scaling_factor=Config.rope_scaling_factor if c.use_rope_scaling else 1.0)
     if c.val_data == ("",):  # as launch lines write "none"
         c.val_data = ()
 
@@ -300,7 +300,7 @@ def dense_attention(q: Array, k: Array, v: Array, segments: Array) -> Array:
 
 
 class CausalBlocks(splash.CausalMask):
-    """Splash looks at every block of a mask to see if it is full or empty: a minute at 131,072 tokens. One entry tells."""
+    """Splash scans each block of a mask to see if it is full or empty: a minute at 131,072 tokens. One entry tells."""
 
     def __getitem__(self, block: tuple[slice, slice]) -> np.ndarray:
         q, kv = block
@@ -438,7 +438,7 @@ class Llama(nnx.Module):
         logits = on.matmul("...d,dv->...v", x, self.head, preferred_element_type=jnp.float32)
         return jnp.where(jnp.arange(logits.shape[-1]) < self.vocab_size, logits, -jnp.inf)
 
-    def __call__(self, tokens: Array, segments: Array | None = None, on: Layout = Layout()) -> Array:  # noqa: B008
+    def __call__(self, tokens: Array, segments: Array | None = None, on: Layout = Layout()) -> Array:
         """All the logits, (B, T, V). Training uses `losses`."""
         x = self.features(tokens, jnp.zeros_like(tokens) if segments is None else segments, on)
         return self.logits(x, on)[..., : self.vocab_size]
@@ -541,7 +541,9 @@ class Program:
 
     def __init__(self, config: Config, plan: Plan, chips: Chips) -> None:
         self.config, self.plan, self.chips, self.optimizer = config, plan, chips, build_optimizer(config)
-        mesh = Mesh(mesh_utils.create_device_mesh(plan.mesh_shape, chips.devices(), allow_split_physical_axes=True), AXES)
+        mesh = Mesh(
+            mesh_utils.create_device_mesh(plan.mesh_shape, chips.devices(), allow_split_physical_axes=True), AXES
+        )
         H, T = config.num_attention_heads, config.max_seq_length
         attention = splash_attention(mesh, H, T) if plan.splash else dense_attention
         self.layout = Layout(mesh, chips.dtype, attention, config.use_gradient_checkpointing)
@@ -669,12 +671,21 @@ def plans(c: Config, chips: Chips) -> list[Plan]:
     for data, fsdp, sequence, tensor in meshes(c, chips.count):
         rules = [(name, size, tensor, "the tensor axis") for name, size in across_tensor.items()]
         rules += [("--hidden_size", c.hidden_size, fsdp * sequence, "the fsdp x sequence axes")]
-        rules += [("--max_seq_length", T, sequence * (128 if splash else 1), "the sequence axis" + " x splash attention's 128" * splash)]
+        rules += [
+            (
+                "--max_seq_length",
+                T,
+                sequence * (128 if splash else 1),
+                "the sequence axis" + " x splash attention's 128" * splash,
+            )
+        ]
         try:
             for name, size, unit, what in rules:
                 if size % unit:
                     raise UserError(f"{name} {size} is not a multiple of {unit} ({what}); change it or the mesh")
-            found += [Plan(data, fsdp, sequence, tensor, *cut, splash) for cut in batch_cuts(c, chips.count, data * fsdp)]
+            found += [
+                Plan(data, fsdp, sequence, tensor, *cut, splash) for cut in batch_cuts(c, chips.count, data * fsdp)
+            ]
         except UserError as error:
             errors.append(error)
     if not found:
@@ -692,7 +703,9 @@ def estimate_bytes(c: Config, parameters: int, plan: Plan, chips: Chips) -> tupl
     gradients = weights * (2 if plan.micro_steps > 1 else 1)
     share = plan.rows * T / chips.count  # of each activation's positions, counting the tensor axis's part of its width
     inputs = layers * share * d * w
-    block = share * w * (6 * F + 8 * d + 4 * d * plan.tensor) + (0 if plan.splash else 12 * share * T * c.num_attention_heads)
+    block = share * w * (6 * F + 8 * d + 4 * d * plan.tensor) + (
+        0 if plan.splash else 12 * share * T * c.num_attention_heads
+    )
     gathered = 4 * 3 * d * F / plan.tensor
     logits = 12 * min(share * padded_vocabulary(c), Layout.logits_at_once)
     working = block * (1 if c.use_gradient_checkpointing else layers) + gathered + logits
@@ -791,7 +804,9 @@ def load_data(config: Config, workers: int) -> tuple[Corpus, stream.Text | None]
     config.choose(vocab_size=data.vocab_size)
     config.fill(tokenizer=data.tokenizer and data.tokenizer.name, use_streaming=bool(text))
     if not text:
-        config.idle("streaming_buffer_size" + " use_streaming" * bool(config.use_streaming), "on data that is not streamed")
+        config.idle(
+            "streaming_buffer_size" + " use_streaming" * bool(config.use_streaming), "on data that is not streamed"
+        )
     if "text" not in data.kinds:
         config.idle("preprocessing_num_workers", "on data that is already tokens")
     if data.is_builtin:
@@ -855,7 +870,9 @@ def main(config: Config) -> Path | None:
         workers = min(c.preprocessing_num_workers, os.cpu_count() or 1)
         others = pod.together(lambda: named_by(c.resume_from_checkpoint) if c.resume_from_checkpoint else [])
         data, text = pod.together(lambda: load_data(c, workers))
-        pod.check_same({f"--{name}": value for name, value in c.values().items() if name not in PER_HOST} | data.identity)
+        pod.check_same(
+            {f"--{name}": value for name, value in c.values().items() if name not in PER_HOST} | data.identity
+        )
         markers = document_markers(c, data)
 
         def open_source(rows: int) -> Source:
@@ -873,7 +890,15 @@ def main(config: Config) -> Path | None:
         say(source.describe(c.steps))
         if c.dry_run:
             return None
-        fixed = [*SHAPE, "vocab_size", "rope_scaling_factor", "max_seq_length", "global_batch_size", "seed", "optimizer"]
+        fixed = [
+            *SHAPE,
+            "vocab_size",
+            "rope_scaling_factor",
+            "max_seq_length",
+            "global_batch_size",
+            "seed",
+            "optimizer",
+        ]
         fixed += ["use_streaming"] + ["streaming_buffer_size"] * bool(text)
         identity = {f"--{name}": getattr(c, name) for name in fixed} | data.identity
         with PodRun(c, pod, __file__, identity, saving_optional=not (c.out_dir or c.data or others)) as run:
@@ -903,7 +928,9 @@ def train(c: Config, run: PodRun, program: Program, train_step: Any, state: JaxS
         if not all(map(math.isfinite, measures.values())):
             found = ", ".join(f"{name} {value:.4g}" for name, value in measures.items())
             raise Diverged(f"step {step} has {found}, and is not kept; lower the learning rate")
-        run.log(c.global_batch_size * c.max_seq_length, **measures, lr=lr, epoch=feed.source.passes(step, feed.positions))
+        run.log(
+            c.global_batch_size * c.max_seq_length, **measures, lr=lr, epoch=feed.source.passes(step, feed.positions)
+        )
         validate()
 
 

@@ -17,6 +17,10 @@ FETCHED = ("config.json", "log.txt", "metrics.jsonl", "loss.png", "source")  # w
 ADVICE = "check the space, the address and your access, then run the same command again"
 
 
+class TakenOver(UserError):
+    pass
+
+
 @contextmanager
 def storing(place: object, advice: str = ADVICE) -> Iterator[None]:
     """Each store has its own kinds of error. Each becomes one line that names the place."""
@@ -94,7 +98,7 @@ class Bucket:
         """Upload the files that have changed, and remove those that have gone."""
         with storing(self.url):
             if not self._held():
-                raise UserError(f"another run has taken over {self.url}, so this one stops and writes nothing more")
+                raise TakenOver(f"another run has taken over {self.url}, so this one stops and writes nothing more")
             names = (path.relative_to(self.local) for path in self.local.rglob("*") if path.is_file())
             ours = [name for name in names if name.parts[0] != "wandb" and not name.name.startswith(".")]
             for name in ours:

@@ -8,6 +8,7 @@ import json
 import logging
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import fsspec
@@ -29,7 +30,9 @@ class Damaged(UserError):
 
 
 def by_name(tree: Any) -> dict[str, Any]:
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in jax.tree.leaves_with_path(tree)
+    }
 
 
 def _bit_sum(x: jax.Array) -> jax.Array:
@@ -123,15 +126,18 @@ def load_newest(
             state.world.first(lambda: [_set_aside(damaged) for damaged in faults])
         return folder, notes
     raise UserError(
-        f"cannot load {folders[-1]}" + " or any checkpoint before it" * (len(folders) > 1) + f": {faults[folders[-1]]}; "
+        f"cannot load {folders[-1]}"
+        + " or any checkpoint before it" * (len(folders) > 1)
+        + f": {faults[folders[-1]]}; "
         "nothing was changed: mend the storage, or move the checkpoints away to start from step 0"
     )
 
 
 def named_by(place: str) -> list[epath.Path]:
     """The checkpoints that a user means by a run folder, its checkpoints/ or one step's folder, oldest first."""
-    path = epath.Path(place.removeprefix("file://")).expanduser().resolve()
+    local = place.removeprefix("file://")
     try:
+        path = epath.Path(place if "://" in local else Path(local).expanduser().resolve())
         if (path / "notes" / MANIFEST).exists():
             return [path]
         for root in (root for root in (path / "checkpoints", path) if root.is_dir()):

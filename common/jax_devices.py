@@ -132,7 +132,9 @@ class Pod(World):
             )
         self.rank, self.size = jax.process_index(), jax.process_count()
         self.chips = self._find_chips()
-        tflops = self.flags.peak_tflops or (PEAK_TFLOPS.get(self.chips.kind) if self.chips.precision == "bf16" else None)
+        tflops = self.flags.peak_tflops or (
+            PEAK_TFLOPS.get(self.chips.kind) if self.chips.precision == "bf16" else None
+        )
         self.peak_flops = tflops and tflops * 1e12 * self.chips.count
         hosts = " (compiled for, not present)" if self.topology else f" in {self.size} process(es)"
         say(f"device: {self.chips}{hosts}, {self.chips.precision}, jax {jax.__version__}")
@@ -190,7 +192,11 @@ class Pod(World):
         return max(found["peak_bytes_in_use"] for found in stats) if stats else super().peak_memory_bytes()
 
     def fast_path_agrees(
-        self, name: str, fast: Callable[..., jax.Array], plain: Callable[..., jax.Array], shapes: Sequence[Sequence[int]]
+        self,
+        name: str,
+        fast: Callable[..., jax.Array],
+        plain: Callable[..., jax.Array],
+        shapes: Sequence[Sequence[int]],
     ) -> bool:
         """Compare a kernel with its plain twin on random inputs, forward and backward, and say which all will use."""
         draw = np.random.default_rng(0)

@@ -12,7 +12,7 @@ import jax
 from etils import epath
 
 from common import folder
-from common.bucket import Bucket
+from common.bucket import Bucket, TakenOver
 from common.console import UserError, reason, warn
 from common.flags import RunFlags
 from common.jax_checkpoints import JaxState, OrbaxCheckpoints, load_newest
@@ -59,11 +59,17 @@ class PodRun(Run):
             return path, held.pop_all()
 
     def _send(self) -> None:
-        if self.bucket:
-            self.bucket.send()
+        """Logs that cannot be sent now go with the next save. They are no reason to do without a checkpoint."""
+        try:
+            if self.bucket:
+                self.bucket.send()
+        except TakenOver:
+            raise
+        except UserError as error:
+            warn(f"the latest logs are in {self.dir} only: {error}")
 
     def _open_checkpoints(self) -> None:
-        self.world.first(self._send)
+        self.world.first(lambda: self.bucket.send() if self.bucket else None)
         root = epath.Path(self.url.removeprefix("file://") if self.url else self.dir.resolve())
 
         def sees_the_run() -> bool:
@@ -156,11 +162,5 @@ class PodRun(Run):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with ExitStack() as last:  # runs once the outcome is in the log, and while the folder is still locked
             last.push(self._cleanup.pop_all())
-            last.callback(self._send_last)
+            last.callback(self._send)
             super().__exit__(kind, error, traceback)
-
-    def _send_last(self) -> None:
-        try:
-            self._send()
-        except UserError as error:
-            warn(f"the last logs are in {self.dir} only: {error}")

@@ -23,7 +23,7 @@ from common.files import digest
 from common.shards import Tokens
 from data import corpus, documents, records, sources, writer
 from data.corpus import Corpus
-from data.documents import Piece
+from data.documents import Blanks, Piece
 from data.files import is_url, reading, suffix
 from data.flags import TextFlags
 from data.tokenizer import Tokenizer
@@ -59,7 +59,7 @@ def read(entry: Input, part: int = 0, parts: int = 1, start: int = 0) -> Iterato
     take turns at the documents.
     """
     if not entry.file.head().startswith(records.PARQUET_MAGIC):
-        found = enumerate(_documents(documents.pieces(entry.file, entry.column, entry.encoding, {})))
+        found = enumerate(_documents(documents.pieces(entry.file, entry.column, entry.encoding, Blanks())))
         yield from ((0, number, document) for number, document in found if number % parts == part)
         return
     import pyarrow.parquet
@@ -83,7 +83,7 @@ class HeldOut(Input):
     def key(self) -> list[Any]:
         return [*super().key, repr(HELD_OUT)]
 
-    def items(self, blanks: dict[str, int]) -> Iterator[Piece]:
+    def items(self, blanks: Blanks) -> Iterator[Piece]:
         early = itertools.takewhile(lambda found: found[1] < HELD_OUT.stop, read(self))
         return (piece for _, number, document in early if number in HELD_OUT for piece in document)
 
@@ -131,7 +131,8 @@ class Lanes:
                 while len(block) < self.block_documents and size < BLOCK_CHARS and (more := next(found, None)):
                     block.append(more[1])
                     size += sum(len(piece.text) for piece in more[1])
-                block.sort(key=lambda _, draw=random.Random(f"{self.seed} {row} {epoch} {place}"): draw.random())  # type: ignore[misc]
+                draw = random.Random(f"{self.seed} {row} {epoch} {place}")  # only `random()` is alike in every Python
+                block = [block[i] for i in np.argsort([draw.random() for _ in block])]
                 yield [epoch, *place], writer.encode(list(itertools.chain(*block)), self.text.tokenizer)[0]
             epoch, start = epoch + 1, ()
 
@@ -213,7 +214,7 @@ def load(flags: TextFlags, default_tokenizer: str, wanted: bool | None, workers:
     origin = sources.mention([entry.file for entry in val])
     if not val:
         val, origin = [HeldOut(**vars(train[-1]))], f"every tenth document at the start of {train[-1].file.name}"
-        if next(iter(val[0].items({})), None) is None:
+        if next(iter(val[0].items(Blanks())), None) is None:
             raise UserError(
                 f"{train[-1].file.url} has too few documents for a stream to hold out each tenth; name --val_data, or "
                 "use --no_use_streaming"

@@ -6,12 +6,12 @@ import sys
 from dataclasses import replace
 
 import pytest
+from jax_support import SCRIPT
 
 import train_tpu_jax as script
 from common import flags, jax_devices
 from common.console import UserError
 from common.jax_devices import Chips
-from jax_support import SCRIPT
 from support import ROOT, refusal
 from train_tpu_jax import Config, resolve
 
@@ -116,8 +116,12 @@ def test_a_model_that_cannot_fit_is_told_where_it_would():
     c = resolve(Config(preset="70b"))
     with pytest.raises(script.TooLarge, match="at least"):
         script.fit(c, V4_32)
-    assert re.search(r"it fits a v4-\d+, by estimate .*largest preset that fits here is 13b", script.ways_to_fit(c, V4_32))
-    assert "it fits here without --batch_size" in script.ways_to_fit(resolve(Config(preset="7b", batch_size=32.0)), V4_32)
+    assert re.search(
+        r"it fits a v4-\d+, by estimate .*largest preset that fits here is 13b", script.ways_to_fit(c, V4_32)
+    )
+    assert "it fits here without --batch_size" in script.ways_to_fit(
+        resolve(Config(preset="7b", batch_size=32.0)), V4_32
+    )
 
 
 def test_flags_that_cannot_act_are_named(text_file, tmp_path, capsys):
@@ -137,6 +141,8 @@ def test_slice_names_count_their_chips():
 
 
 def test_help_and_a_mistyped_flag_need_no_jax():
-    shown = subprocess.run([sys.executable, "-X", "importtime", ROOT / SCRIPT, "--help"], capture_output=True, text=True)
+    shown = subprocess.run(
+        [sys.executable, "-X", "importtime", ROOT / SCRIPT, "--help"], capture_output=True, text=True
+    )
     assert "--sequence_parallel_size" in shown.stdout and not re.search(r"\| +(jax|numpy)$", shown.stderr, re.MULTILINE)
     assert "did you mean --topology" in refusal(SCRIPT, "--topolgy", "v4-32")

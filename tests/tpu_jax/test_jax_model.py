@@ -122,7 +122,8 @@ def test_packed_loss_and_gradients_match_transformers_on_each_document(remat, mi
     ours.layout = replace(ours.layout, logits_at_once=logits_at_once)
     loss, grads = jax.jit(ours.gradient)(weights, Batch(*(x.reshape(micro_steps, -1, 24) for x in batch)))
     found, truth = as_llama(c, grads), {name: p.grad for name, p in oracle.named_parameters()}
-    print(f"largest gradient difference {max((found[k] - truth[k]).abs().max() / truth[k].abs().max() for k in truth):.1e}")
+    gap = max((found[name] - truth[name]).abs().max() / truth[name].abs().max() for name in truth)
+    print(f"largest gradient difference {gap:.1e}")
     assert batch.segments.max() > 1 and float(loss) == pytest.approx(wanted.item(), abs=1e-5)
     assert_close(found, truth, 1e-4)
     assert not grads["head"][:, 261:].any() and not grads["embedding"][261:].any()

@@ -9,12 +9,12 @@ import threading
 import jax
 import numpy as np
 import pytest
+from jax_support import TINY, finish, hosts, signal_at
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train_tpu_jax as script
 from common import bucket, jax_checkpoints
 from common.console import Diverged, UserError
-from jax_support import TINY, finish, hosts, signal_at
 from support import curve, rows
 from train_tpu_jax import Config
 
@@ -63,7 +63,9 @@ def unbroken(tmp_path_factory, documents_file):
 def short(tmp_path_factory, documents_file):
     """Flags, and their run on eight devices."""
     flags = TINY | dict(data=documents_file, steps=6, save_every=2, val_every=3)
-    run = here(**flags, out_dir=tmp_path_factory.mktemp("short") / "run", tensorboard=True, profile_steps=1, peak_tflops=1.0)
+    run = here(
+        **flags, out_dir=tmp_path_factory.mktemp("short") / "run", tensorboard=True, profile_steps=1, peak_tflops=1.0
+    )
     return flags, run
 
 
@@ -71,7 +73,9 @@ def test_the_run_folder(short):
     _, run = short
     assert {"config.json", "log.txt", "loss.png", "source", "tokenizer"} <= {path.name for path in run.iterdir()}
     assert saved(run) == [f"step_0000000{step}" for step in (2, 4, 6)]
-    assert sorted(path.parts[-5] for path in run.glob("profile/*/*/*/*/*.xplane.pb")) == [f"step_0000000{n}" for n in "456"]
+    assert sorted(path.parts[-5] for path in run.glob("profile/*/*/*/*/*.xplane.pb")) == [
+        f"step_0000000{n}" for n in "456"
+    ]
     last = rows(run)[-1]
     assert last["tokens"] == 6 * 8 * 32 and last["mfu"] > 0 and last["peak_memory_bytes"] > 0 and last["epoch"] > 0
     assert [row["step"] for row in rows(run, "val_bpb")] == [0, 3, 6]
@@ -107,7 +111,9 @@ def test_two_hosts_without_a_shared_folder_match_one_and_stop_together(unbroken,
     assert curve(run) == curve(tmp_path / "whole") and sums(run, 60) == sums(tmp_path / "whole", 60)
     print(f"largest loss difference {np.abs(np.subtract(curve(run), curve(unbroken))).max():.1e}")
     np.testing.assert_allclose(curve(run), curve(unbroken), rtol=0, atol=1e-4)
-    assert (run / "log.txt").read_text().splitlines()[-1].startswith("done: step 60/60") and not (run / ".lease").exists()
+    assert (run / "log.txt").read_text().splitlines()[-1].startswith("done: step 60/60") and not (
+        run / ".lease"
+    ).exists()
 
 
 def test_rows_that_span_two_hosts_continue_a_checkpoint_past_a_damaged_one(unbroken, documents_file, tmp_path):

@@ -16,6 +16,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import sentencepiece
+from jax_support import SCRIPT, TINY, environment, words
 
 from common.batches import Batches
 from common.console import UserError
@@ -23,7 +24,6 @@ from common.jax_feed import Markers, Windows
 from common.world import World
 from data import corpus, stream
 from data.flags import TextFlags
-from jax_support import SCRIPT, TINY, environment, words
 from support import curve, launch, prose
 
 
@@ -156,7 +156,9 @@ def test_a_hugging_face_data_set_streams_at_one_commit_through_sentencepiece(hub
     address, asked, commit = hub
     with (tmp_path / "pieces.model").open("wb") as model:
         lines = iter(prose(20_000).splitlines())
-        sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=model, vocab_size=70, minloglevel=2)
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=lines, model_writer=model, vocab_size=70, minloglevel=2
+        )
     flags = words(**TINY, data="someone/prose", tokenizer=tmp_path / "pieces.model", out_dir=tmp_path / "run")
     env = environment(HF_ENDPOINT=address, HF_HOME=str(tmp_path / "home"), NO_PROXY="127.0.0.1")
     said = launch(SCRIPT, *flags, env=env, cwd=tmp_path).stdout

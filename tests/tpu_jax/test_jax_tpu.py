@@ -7,8 +7,8 @@ import shutil
 import subprocess
 
 import pytest
-
 from jax_support import SCRIPT
+
 from support import ROOT, curve
 
 PYTHON = ROOT / ".venv-tpu/bin/python"
@@ -42,5 +42,7 @@ def test_7b_compiles_for_a_v4_32_at_131072_tokens():
 
 def test_every_kind_of_chip_is_described():
     code = "from common.jax_devices import *\nfor name in 'v4-32 v5e-16 v5p-32 v6e-16'.split():\n"
-    code += "  d = slice_devices(name); print(len(d), PEAK_TFLOPS[d[0].device_kind], d[0].device_memory_bytes_limit >> 30)"
+    code += (
+        "  d = slice_devices(name); print(len(d), PEAK_TFLOPS[d[0].device_kind], d[0].device_memory_bytes_limit >> 30)"
+    )
     assert python("-c", code, cwd=ROOT).stdout.split("\n")[:4] == ["16 275 30", "16 197 15", "16 459 95", "16 920 31"]
