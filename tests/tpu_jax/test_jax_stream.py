@@ -157,7 +157,7 @@ def test_a_hugging_face_data_set_streams_at_one_commit_through_sentencepiece(hub
     with (tmp_path / "pieces.model").open("wb") as model:
         lines = iter(prose(20_000).splitlines())
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=lines, model_writer=model, vocab_size=70, minloglevel=2
+            sentence_iterator=lines, model_writer=model, vocab_size=60, minloglevel=2
         )
     flags = words(**TINY, data="someone/prose", tokenizer=tmp_path / "pieces.model", out_dir=tmp_path / "run")
     env = environment(HF_ENDPOINT=address, HF_HOME=str(tmp_path / "home"), NO_PROXY="127.0.0.1")
@@ -165,4 +165,4 @@ def test_a_hugging_face_data_set_streams_at_one_commit_through_sentencepiece(hub
     assert "data: streaming train.parquet" in said and f"someone/prose@{commit}" in said
     assert f"/resolve/{commit}/" in [path for path in asked if "/resolve/" in path][-1]
     first, last = curve(tmp_path / "run", "val_loss")
-    assert first == pytest.approx(np.log(70), abs=0.05) and last < first - 0.1
+    assert first == pytest.approx(np.log(60), abs=0.05) and last < first - 0.1

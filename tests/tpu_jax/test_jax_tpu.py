@@ -46,3 +46,11 @@ def test_every_kind_of_chip_is_described():
         "  d = slice_devices(name); print(len(d), PEAK_TFLOPS[d[0].device_kind], d[0].device_memory_bytes_limit >> 30)"
     )
     assert python("-c", code, cwd=ROOT).stdout.split("\n")[:4] == ["16 275 30", "16 197 15", "16 459 95", "16 920 31"]
+
+
+def test_a_step_that_the_compiler_refuses_is_shown_a_layout_that_it_accepts():
+    flags = "--preset smoke --no_use_reasoning_layer --max_seq_length 65536 --no_use_flash_attention --batch_size 2"
+    done = python(ROOT / SCRIPT, "--dry_run", "--topology", "v5e-4", *flags.split(), status=2)
+    assert re.findall(r"of 15.75: it (.*)", done.stdout) == ["does not fit", "fits"]
+    assert done.stderr.startswith("error: the step does not fit v5e-4") and done.stderr.count("\n") == 1
+    assert "it fits here without --batch_size, --use_flash_attention, as compiled" in done.stderr
