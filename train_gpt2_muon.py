@@ -91,7 +91,8 @@ class Config(TextFlags, flags.RunFlags):
     matrix_lr: float = 0.01
     """Peak rate of the blocks' matrices. speedrun: 0.02; with --optimizer adamw: 0.002."""
     emb_lr: float = 0.02
-    """Peak rate of the embedding tables at width 768, scaled by sqrt(768 / width). speedrun: 0.3; gpt2: 0.004."""
+    """Peak rate of the embedding tables at width 768, scaled by sqrt(768 / width). speedrun: 0.3; gpt2: 0.004;
+    fela on a small preset: 0.005."""
     head_lr: float = 0.008
     """speedrun: the same for the output matrix, which the others tie to the embedding."""
     weight_decay: float = 0.1
@@ -124,8 +125,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         ngram_order=5, ngram_rows=8192, value_embeds=False, softcap=0.0, matrix_lr=0.04,
     ),
     "cpu": SMALL | dict(
-        n_embd=128, n_layer=2, seq_len=64, total_batch=2048, steps=800,
-        ngram_order=4, ngram_rows=8192, log_every=20, val_every=200, val_tokens=262144,
+        n_embd=128, n_layer=2, mlp_width=384, seq_len=64, total_batch=2048, steps=480,
+        ngram_order=5, ngram_rows=16384, log_every=20, val_every=200, val_tokens=262144,
     ),
     "speedrun-124m": dict(arch="speedrun", total_batch=524288, device_batch=16, save_every=500),
     "gpt2-124m": dict(arch="gpt2", total_batch=524288, device_batch=16, save_every=500),
@@ -185,6 +186,8 @@ def resolve(config: Config) -> Config:
     c.fill(arch=preset["arch"])
     if c.arch != preset["arch"]:
         preset = {name: value for name, value in preset.items() if name not in TUNED}
+        if c.arch == "fela" and preset["n_embd"] < 256:  # the usual rate would move each entry by over its own size
+            preset["emb_lr"] = 0.005
     c.fill(**ARCH_DEFAULTS[c.arch] | preset | (dict(matrix_lr=0.002) if c.optimizer == "adamw" else {}))
     c.require("n_embd n_layer seq_len total_batch device_batch gla_chunk ngram_order", lambda n: n > 0, "1 or more")
     c.require(
@@ -779,8 +782,10 @@ def build_optimizers(model: LanguageModel, machine: Machine) -> list[torch.optim
     if c.arch == "speedrun":
         recipes["table"] |= dict(betas=(0.8, 0.995), weight_decay=0.001)
         recipes["value_table"] = recipes["table"] | dict(lr=c.emb_lr * s / 2, weight_decay=0.01)
-        recipes["stream_gains"] = dict(lr=0.005, weight_decay=0.05)
-        recipes["embed_gains"] = recipes["ngram_gains"] = dict(lr=0.5, betas=(0.96, 0.95))
+        # At first the gains only rescale a stream that is then normalised, so their gradient is rounding noise.
+        # A tiny eps would blow that up to full steps, and the run would depend on the order of its sums.
+        recipes["stream_gains"] = dict(lr=0.005, weight_decay=0.05, eps=1e-4)
+        recipes["embed_gains"] = recipes["ngram_gains"] = dict(lr=0.5, betas=(0.96, 0.95), eps=1e-4)
     matrices: list[Tensor] = []
     members: dict[str, list[Tensor]] = {kind: [] for kind in recipes}
     for name, p in model.named_parameters():

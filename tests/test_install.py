@@ -26,7 +26,7 @@ def repository(tmp_path_factory):
 
 
 def wanted(folder, name):
-    top = {"common", "data", "tools", "trainsheet", "tests", "pyproject.toml", "README.md", "LICENSE"}
+    top = {"common", "data", "tools", "tests", "pyproject.toml", "README.md", "LICENSE"}
     return name.endswith(".py") or (folder == str(ROOT) and name in top)
 
 

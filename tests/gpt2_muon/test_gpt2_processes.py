@@ -8,13 +8,13 @@ import sys
 import termios
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import pytest
 from gpt2_support import ARCHS, SCRIPT, train
 from safetensors.numpy import load_file
 
+from bench import loader
 from common.shards import llmc_header
 from support import command, curve, launch, refusal, rows
 
@@ -123,11 +123,8 @@ def test_divergence_ends_with_status_3_and_saves_no_bad_step(tmp_path, flags):
     assert done.stderr.startswith("diverged: step") and not list(tmp_path.glob("checkpoints/*"))
 
 
-def write_shard(path, ids, repeats=1):
-    with path.open("wb") as file:
-        file.write(llmc_header("<u2", len(ids) * repeats))
-        for _ in range(repeats):
-            file.write(np.asarray(ids, "<u2").tobytes())
+def write_shard(path, ids):
+    path.write_bytes(llmc_header("<u2", len(ids)) + np.asarray(ids, "<u2").tobytes())
 
 
 @pytest.mark.parametrize(
@@ -190,27 +187,6 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, flags):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_memory_does_not_grow_with_the_shard(tmp_path):
-    def peak_private_kb(megabytes):
-        write_shard(path := tmp_path / f"{megabytes}.bin", np.arange(500_000) % 261, megabytes)
-        arguments = [
-            "--preset",
-            "smoke",
-            "--data",
-            path,
-            "--tokenizer",
-            "bytes",
-            "--out_dir",
-            tmp_path / f"run{megabytes}",
-        ]
-        with subprocess.Popen(command(SCRIPT, *arguments)) as process:
-            seen = [0]
-            while process.poll() is None:
-                lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-                seen += [int(line.split()[1]) for line in lines if line.startswith("RssAnon")]
-                time.sleep(0.01)
-        path.unlink()
-        assert process.returncode == 0
-        return max(seen)
-
-    assert peak_private_kb(400) < 1.1 * peak_private_kb(20)
+def test_memory_does_not_grow_with_the_shard():
+    small, large = (loader.measure(megabytes, "smoke")[0] for megabytes in (20, 400))
+    assert 0 < large < 1.1 * small

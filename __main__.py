@@ -1,13 +1,15 @@
-"""usage: trainsheet SCRIPT [--flag value ...]   run a script or tool (also: torchrun -m trainsheet SCRIPT ...)
-trainsheet new SCRIPT FOLDER           copy a script, with common/ and data/, into a folder to hack on"""
+"""The `trainsheet` command. A wheel installs this folder's code as the package of that name."""
 
 import runpy
 import shlex
 import sys
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-ROOT = HERE if (HERE / "common").is_dir() else HERE.parent  # a wheel, or a checkout
+ROOT = Path(__file__).resolve().parent
+USAGE = """\
+trainsheet SCRIPT [--flag value ...]   run a script or tool (also: torchrun -m trainsheet SCRIPT ...)
+trainsheet new SCRIPT FOLDER           copy a script, with common/ and data/, into a folder to hack on
+"""
 EXTRAS = {"torch": "torch", "jax": "jax", "flax": "jax", "optax": "jax", "orbax": "jax"}  # module -> what installs it
 
 
@@ -26,8 +28,7 @@ def dispatch(words: list[str]) -> None:
         return scripts()[Path(name).stem]
 
     if not words or words[0] in ("-h", "--help"):
-        usage = (__doc__ or "").replace("\n", "\n       ")
-        say(f"{usage}\n\nscripts: {', '.join(scripts())}")
+        say(f"{USAGE}\nscripts: {', '.join(scripts())}")
     elif words[0] == "new":
         if len(words) != 3:
             raise UserError("new takes a script and a folder, as in: trainsheet new train_gpt2_muon my_idea/")
