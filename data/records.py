@@ -127,7 +127,9 @@ def _csv_header(lines: list[str], columns: Sequence[str], usual: str) -> tuple[i
     """The first line that names a wanted column, and its delimiter. Lines above it are a title."""
     for number, line in enumerate(lines):
         for delimiter in dict.fromkeys(usual + ",;\t|"):
-            if len(line) < 1 << 16 and find_column(next(csv.reader([line], delimiter=delimiter), []), columns):
+            if len(line) < 1 << 16 and find_column(
+                next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []), columns
+            ):
                 return number, delimiter
     return None
 
@@ -141,7 +143,8 @@ def _csv(chunks: Iterator[str], name: str, columns: Sequence[str], flag: str) ->
         first = next((line for line in top if line.strip()), "")
         raise missing_column(name, columns, re.split(r"[,;\t|]", first.strip()), flag)
     skipped, delimiter = found
-    rows = csv.reader(itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in top[skipped]  # typed as `a, b`; in other files a cell's first space is its own
+    rows = csv.reader(itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     line = skipped + 1
     try:
         header = [cell.strip() for cell in next(rows)]
