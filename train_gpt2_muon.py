@@ -66,7 +66,7 @@ class Config(TextFlags, flags.RunFlags):
     n_head: int = 0
     """Heads; 0 derives them."""
     mlp_width: int = 0
-    """Hidden width of the MLPs; 0 is 4 x --n_embd, or about 8/3 x for fela."""
+    """Hidden width of the MLPs; 0 keeps the preset's ratio to --n_embd: usually 4, or about 8/3 for fela."""
     seq_len: int = 1024
     """Tokens of context."""
     n_positions: int = 0
@@ -122,11 +122,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     "sprint": SMALL | dict(
         n_embd=64, n_layer=1, n_head=1, mlp_width=128, seq_len=32, total_batch=2048, steps=64,
-        ngram_order=5, ngram_rows=8192, value_embeds=False, softcap=0.0, matrix_lr=0.04,
+        ngram_order=5, ngram_rows=8192, value_embeds=False, softcap=0.0, matrix_lr=0.04, val_tokens=1 << 20,
     ),
     "cpu": SMALL | dict(
         n_embd=128, n_layer=2, mlp_width=384, seq_len=64, total_batch=2048, steps=480,
-        ngram_order=5, ngram_rows=16384, log_every=20, val_every=200, val_tokens=262144,
+        ngram_order=5, ngram_rows=16384, log_every=20, val_every=200, val_tokens=1 << 20,
     ),
     "speedrun-124m": dict(arch="speedrun", total_batch=524288, device_batch=16, save_every=500),
     "gpt2-124m": dict(arch="gpt2", total_batch=524288, device_batch=16, save_every=500),
@@ -205,9 +205,10 @@ def resolve(config: Config) -> Config:
 
     d, preset_d = c.n_embd, preset["n_embd"]
     D = preset_d // preset["n_head"] if preset.get("n_head") else usual_head_width(preset_d)
+    usual_mlp_width = round_up(8 * d / 3, 256 if d >= 256 else 64) if c.arch == "fela" else 4 * d
     derived = {
         "n_head": max(1, d // (usual_head_width(d) if d % D else D)),
-        "mlp_width": round_up(8 * d / 3, 256 if d >= 256 else 64) if c.arch == "fela" else 4 * d,
+        "mlp_width": preset.get("mlp_width", 0) * d // preset_d or usual_mlp_width,
         "n_positions": c.seq_len,
         "fno_taps": preset.get("fno_taps") or max(1, min(256, c.seq_len // 2)),
     }
@@ -840,7 +841,8 @@ def evaluate(model: nn.Module, data: Corpus, config: Config, machine: Machine) -
     """The mean loss over every validation target, and bits per byte over the targets that are text."""
     sums = np.zeros(4)  # nats, targets, nats of text, bytes of text
     model.eval()
-    for inputs, targets in validation_batches(data.val, config.seq_len, config.device_batch, machine):
+    rows = min(config.device_batch, config.total_batch // config.seq_len // machine.size)  # no more than training holds
+    for inputs, targets in validation_batches(data.val, config.seq_len, rows, machine):
         with machine.autocast():
             losses = model(*(torch.from_numpy(x).to(machine.device) for x in (inputs, targets)))
         sums += data.score(inputs, targets, losses.cpu().numpy())
@@ -935,7 +937,8 @@ def main(config: Config) -> Path | None:
         say(batches.describe(config.steps))
         if config.dry_run:
             return None
-        fixed = f"{SHAPE} {ARCH_SHAPE[config.arch]} seq_len total_batch seed optimizer normuon init_from"
+        fixed = f"{SHAPE} {ARCH_SHAPE[config.arch]} seq_len total_batch seed optimizer normuon"
+        fixed += " init_from" if source else ""  # a resume may leave it out, as its weights may be gone
         identity = {f"--{name}": getattr(config, name) for name in fixed.split()} | data.identity
         with Run(config, machine, __file__, identity) as run:
             model = build_model(config)

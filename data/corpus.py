@@ -23,6 +23,7 @@ from data.tokenizer import Tokenizer
 from data.writer import Input
 
 BUILTIN_PASSES = 4
+MAX_HELD_OUT = 10_485_760
 USUAL_VOCABULARY = {"llm.c v7": 128256, "other": 50257}  # Llama 3's and GPT-2's
 
 
@@ -205,11 +206,13 @@ def load(
     train = Tokens(shards)[: flags.max_data_tokens]
     if val_inputs:
         val_shards, exact = to_shards(val_inputs, tokenizer, flags.val_tokens + 2, workers)
-        val = Tokens(val_shards)[: flags.val_tokens + 1]
-        origin = _describe(val_inputs, val_shards) + (", cut at --val_tokens" * (len(Tokens(val_shards)) > len(val)))
+        val = Tokens(val_shards)
+        origin = _describe(val_inputs, val_shards)
     else:
-        cut = len(train) - min(len(train) // 10, flags.val_tokens)
+        cut = len(train) - min(len(train) // 10, MAX_HELD_OUT)
         train, val, origin = train[:cut], train[cut:], "the end of the data (--val_data names others)"
+    if len(val) > flags.val_tokens + 1:
+        val, origin = val[: flags.val_tokens + 1], f"{origin}, cut at --val_tokens"
     kinds = {shard.kind for shard in shards}
     if not any(shard.kind == "headerless" for shard in train.shards + val.shards):
         flags.idle("token_dtype", "on files that state their own")

@@ -36,6 +36,12 @@ def test_a_new_width_keeps_the_head_width():
     assert (config.n_head, config.mlp_width, config.fno_taps) == (8, 2816, 512) and script.resolve(config) == config
 
 
+@pytest.mark.parametrize("preset", script.PRESETS)
+def test_every_value_of_a_preset_takes_effect(preset):
+    config = script.resolve(script.Config(preset=preset))
+    assert {name: getattr(config, name) for name in script.PRESETS[preset]} == script.PRESETS[preset]
+
+
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("T", [37, 300])
 def test_no_future_token_leaks(arch, T):
