@@ -125,8 +125,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         ngram_order=5, ngram_rows=8192, value_embeds=False, softcap=0.0, matrix_lr=0.04, val_tokens=1 << 20,
     ),
     "cpu": SMALL | dict(
-        n_embd=128, n_layer=2, mlp_width=384, seq_len=64, total_batch=2048, steps=480,
-        ngram_order=5, ngram_rows=16384, log_every=20, val_every=200, val_tokens=1 << 20,
+        n_embd=128, n_layer=2, n_head=4, mlp_width=384, seq_len=64, total_batch=2048, steps=480,
+        ngram_order=5, ngram_rows=16384, matrix_lr=0.01, emb_lr=0.1, head_lr=0.004,
+        log_every=20, val_every=200, val_tokens=1 << 20,
     ),
     "speedrun-124m": dict(arch="speedrun", total_batch=524288, device_batch=16, save_every=500),
     "gpt2-124m": dict(arch="gpt2", total_batch=524288, device_batch=16, save_every=500),
@@ -227,16 +228,20 @@ def resolve(config: Config) -> Config:
     return c
 
 
-def check_flags(c: Config, data: Corpus, machine: Machine) -> None:
-    """Refuse what contradicts itself, and warn about what cannot act."""
+def check_length(c: Config, ranks: int) -> None:
+    """What can be refused before the data is read, which may take hours."""
     c.check_run_flags()
-    if c.steps == 0 and c.typed("tokens"):
+    if c.typed("steps") and c.typed("tokens"):
+        raise UserError("--steps and --tokens both set the length of the run; keep one")
+    if c.steps == 0 and c.typed("tokens") and (c.data or c.typed("total_batch")):  # else the batch will shrink
         raise UserError(
             f"--tokens {c.tokens} is less than one step of {c.total_batch}; raise it or lower --total_batch"
         )
-    check_divides(
-        "--total_batch", c.total_batch, c.seq_len * machine.size, f"{machine.size} rank(s) x {c.seq_len} tokens"
-    )
+    check_divides("--total_batch", c.total_batch, c.seq_len * ranks, f"{ranks} rank(s) x {c.seq_len} tokens")
+
+
+def check_flags(c: Config, data: Corpus) -> None:
+    """Refuse what contradicts the data, and warn about what cannot act."""
     fits = {"parquet": {"token parquet"}, "bin": data.kinds - {"text", "token parquet"}, None: data.kinds}
     if data.kinds - fits.get(c.data_format, {"text"}) and not data.is_builtin:
         raise UserError(
@@ -674,6 +679,8 @@ def adopt_shape(config: Config, source: Weights) -> None:
         shape = {name: hf[name] for name in ("n_embd", "n_layer", "n_head", "n_positions", "vocab_size") if name in hf}
         shape |= dict(arch="gpt2", mlp_width=hf.get("n_inner") or 0)
         config.choose(matrix_lr=2e-4 if config.optimizer == "muon" else 5e-5, emb_lr=1e-4)  # gentle, for fine-tuning
+        if not source.tokenizer and shape.get("vocab_size") == 50257:
+            config.choose(tokenizer="gpt2")
     if shape.get("arch") in ARCH_SHAPE:
         shape = {name: shape[name] for name in f"{SHAPE} {ARCH_SHAPE[shape['arch']]}".split() if name in shape}
         for name, value in shape.items():
@@ -860,7 +867,7 @@ def sample(model: nn.Module, tokenizer: Tokenizer, prompt: list[int], config: Co
             logits = model(torch.tensor([ids[-config.seq_len :]], device=machine.device))[0, -1, : tokenizer.vocab_size]
         ids.append(int(torch.multinomial((logits.cpu() / 0.8).softmax(-1), 1, generator=generator)))
     model.train()
-    return tokenizer.decode(ids)
+    return tokenizer.decode([i for i in ids if i < tokenizer.vocab_size])
 
 
 def describe_model(config: Config, machine: Machine) -> None:
@@ -890,14 +897,23 @@ def describe_model(config: Config, machine: Machine) -> None:
 # ---- Training ----
 
 
-def load_data(typed: Config, source: Weights | None) -> tuple[Config, Corpus]:
-    """Resolve the flags and read the data, on which the vocabulary and the built-in corpus's batch and steps depend."""
-    if typed.typed("steps") and typed.typed("tokens"):
-        raise UserError("--steps and --tokens both set the length of the run; keep one")
-    config = replace(typed)
-    if source:
-        adopt_shape(config, source)
-    config = resolve(config)
+def starting_weights(config: Config) -> Weights | None:
+    """Find --init_from's weights, and fit the untyped flags to them."""
+    if not config.init_from:
+        return None
+    try:
+        source = Weights(config.init_from)
+    except UserError:
+        if not (config.out_dir and any(Path(config.out_dir).expanduser().glob("checkpoints/step_*"))):
+            raise
+        source = Weights(config.out_dir)  # they are gone, but a resume needs only what the run recorded of them
+        config.choose(**{name: source.flags[name] for name in ("matrix_lr", "emb_lr")})
+    adopt_shape(config, source)
+    return source
+
+
+def load_data(config: Config, source: Weights | None) -> tuple[Config, Corpus]:
+    """Read the data and settle what depends on it: the vocabulary, and the built-in corpus's batch and steps."""
     if not config.typed("preset"):
         why = "without a CUDA device" if config.preset == "cpu" else "on CUDA"
         say(f"preset: {config.preset}, the default {why} (--preset changes it)")
@@ -911,6 +927,9 @@ def load_data(typed: Config, source: Weights | None) -> tuple[Config, Corpus]:
     data = corpus.load(
         config, "bytes" if config.preset in BYTE_PRESETS else "gpt2", source.tokenizer if source else None
     )
+    guessed = source and not (source.tokenizer or config.tokenizer)
+    if guessed and data.tokenizer and data.tokenizer.vocab_size != data.vocab_size:
+        raise UserError(f"--init_from {config.init_from} does not say how its text was tokenized; pass its --tokenizer")
     config.choose(vocab_size=data.vocab_size)
     config.fill(tokenizer=data.tokenizer and data.tokenizer.name)
     if data.is_builtin:
@@ -919,6 +938,7 @@ def load_data(typed: Config, source: Weights | None) -> tuple[Config, Corpus]:
         if not config.typed("tokens"):
             config.choose(steps=min(config.steps, data.few_passes(config.total_batch)))
         config = resolve(config)
+        config.require("tokens", lambda n: n >= config.total_batch or not config.typed("tokens"), "one step or more")
     config.fill(tokens=config.steps * config.total_batch)
     return config, data
 
@@ -926,10 +946,12 @@ def load_data(typed: Config, source: Weights | None) -> tuple[Config, Corpus]:
 def main(config: Config) -> Path | None:
     """Train, and return the run folder."""
     Machine.check_ranks(config.num_gpus, "--num_gpus")
-    source = Weights(config.init_from) if config.init_from else None
+    source = starting_weights(config := replace(config))
+    machine = Machine(config := resolve(config))
+    check_length(config, machine.size)
     config, data = load_data(config, source)
-    with Machine(config) as machine:
-        check_flags(config, data, machine)
+    check_flags(config, data)
+    with machine:
         rows, on_gpu = config.total_batch // config.seq_len, machine.device.type != "cpu"
         batches = Batches(data.train, config.seq_len, rows, config.seed, machine, prefetch=on_gpu)
         show_flags(config)
@@ -937,8 +959,7 @@ def main(config: Config) -> Path | None:
         say(batches.describe(config.steps))
         if config.dry_run:
             return None
-        fixed = f"{SHAPE} {ARCH_SHAPE[config.arch]} seq_len total_batch seed optimizer normuon"
-        fixed += " init_from" if source else ""  # a resume may leave it out, as its weights may be gone
+        fixed = f"{SHAPE} {ARCH_SHAPE[config.arch]} seq_len total_batch seed optimizer normuon init_from"
         identity = {f"--{name}": getattr(config, name) for name in fixed.split()} | data.identity
         with Run(config, machine, __file__, identity) as run:
             model = build_model(config)

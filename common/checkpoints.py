@@ -14,6 +14,7 @@ from common.world import World
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
+KEEP = "KEEP"  # a checkpoint that holds this file is never pruned
 Writer = Callable[[Path], list[Path]]  # writes this rank's part into a folder and returns the files
 
 
@@ -120,12 +121,14 @@ class Checkpoints:
         def publish() -> None:
             manifest = {"format": FORMAT, "step": step, **notes, "files": {k: v for p in parts for k, v in p.items()}}
             with writing(final, advice):
+                if self.keep_every and step % self.keep_every == 0:
+                    (draft / KEEP).touch()  # it then outlasts a resume that forgets the flag
                 write_json(draft / MANIFEST, manifest | {"sha256": digest(manifest)})
                 sync(draft)
                 draft.rename(final)
                 sync(self.root)
                 for old, folder in listed(self.root)[: -self.keep_last]:
-                    if not (self.keep_every and old % self.keep_every == 0):
+                    if not ((folder / KEEP).exists() or (self.keep_every and old % self.keep_every == 0)):
                         folder.rename(folder.with_name(f".{folder.name}.pruned"))  # never half a checkpoint in view
 
         try:

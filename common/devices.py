@@ -119,6 +119,10 @@ class Machine(World):
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         torch.set_flush_denormal(False)
+        if kind is torch.OutOfMemoryError:
+            raise UserError(
+                f"{self.name} ran out of memory; lower the micro-batch or checkpoint activations (see --help)"
+            )
         if self.size > 1 and kind is None:
             self.highest(0)
             dist.destroy_process_group()

@@ -98,7 +98,7 @@ class RunFlags(Flags):
     keep_last: int = 3
     """Keep this many of the newest checkpoints."""
     keep_every: int = 0
-    """Also keep each checkpoint whose step is a multiple of this."""
+    """Also keep each saved checkpoint whose step is a multiple of this."""
     wandb: bool = False
     """Mirror the metrics to Weights & Biases."""
     wandb_project: str = "trainsheet"
@@ -126,6 +126,8 @@ class RunFlags(Flags):
         self.require("keep_last", lambda n: n >= 1, "1 or more")
         self.require("peak_tflops", lambda x: x > 0, "above 0")
         self.require("seed", lambda n: 0 <= n < 2**63, "from 0 to 2^63 - 1")
+        if not self.save_every:
+            self.idle("keep_every", "with --save_every 0")
         if not self.wandb:
             self.idle("wandb_project wandb_entity wandb_name", "without --wandb")
         if self.stop_at is not None and self.stop_at > self.steps:

@@ -112,7 +112,7 @@ class Run:
             try:
                 if error is None or isinstance(error, Stop) or self.world.size == 1:  # else a peer may be gone
                     self.checkpoints.wait()
-            except UserError as failure:
+            except Stop as failure:
                 error = failure
                 raise
             finally:

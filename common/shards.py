@@ -69,21 +69,21 @@ def _megatron_layout(index: Path) -> tuple[str, int]:
     return MEGATRON_DTYPES[code], int(count)
 
 
-def _guess_dtype(path: Path, size: int) -> str:
+def _guess_dtype(path: Path, size: int, vocab_size: int | None) -> str:
     """Wide ids read as narrower ones pass any range check, with zeros in between: so try the widest first."""
-    if size < 64 and size % 4:
+    if size < 64 and (size % 4 or 0 < (vocab_size or 0) <= 1 << 16):
         return "<u2"
     starts = np.unique(np.linspace(0, max(0, size - 4096), 16).astype(np.int64) // 8 * 8)
     sample = np.concatenate([np.fromfile(path, "<i4", 1024, offset=int(start)) for start in starts])
-    if np.mean((sample >= 0) & (sample < 1 << 20)) < 0.9:  # a few bad ids must not change the reading
+    if np.mean((sample >= 0) & (sample < (vocab_size or 1 << 20))) < 0.9:  # a few bad ids must not change the reading
         return "<u2"
     if size < 64 or not sample.any():
         raise UserError(f"{path} is too small or too empty to tell the width of its ids; pass --token_dtype")
     return "<i4" if sample[1::2].any() else "<i8"
 
 
-def open_shard(path: Path, dtype: str | None = None) -> Shard:
-    """Read a token file's header and check its size. `dtype` is for files without a header."""
+def open_shard(path: Path, dtype: str | None = None, vocab_size: int | None = None) -> Shard:
+    """Read a token file's header and check its size. `dtype`, or the hint `vocab_size`, is for those without one."""
     try:
         status, offset, rows = path.stat(), 0, 0
         size = status.st_size
@@ -110,7 +110,10 @@ def open_shard(path: Path, dtype: str | None = None) -> Shard:
             kind, stored, offset, count = "npy", array.dtype.str, array.offset, array.size
             rows = 0 if array.flags.c_contiguous else len(array)
         else:
-            kind, stored = "headerless", np.dtype(dtype).newbyteorder("<").str if dtype else _guess_dtype(path, size)
+            kind, stored = (
+                "headerless",
+                np.dtype(dtype).newbyteorder("<").str if dtype else _guess_dtype(path, size, vocab_size),
+            )
             count = -(-size // np.dtype(stored).itemsize)
     except OSError as error:
         raise UserError(f"cannot read {path}: {reason(error)}") from error

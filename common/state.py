@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from common.checkpoints import MANIFEST, Writer
-from common.console import UserError
+from common.console import Diverged, UserError
 from common.devices import Machine
 from common.files import read_json
 
@@ -129,8 +129,9 @@ class TorchState:
         return found | {f"extra/{name}": tensor for name, tensor in self.extra.items()}
 
     def snapshot(self) -> Writer:
-        rank, pieces = self.machine.rank, {}
-        for name, tensor in self.tensors().items():
+        rank, pieces, live = self.machine.rank, {}, self.tensors()
+        weights = {name for name, tensor in live.items() if isinstance(tensor, nn.Parameter)}
+        for name, tensor in live.items():
             local, offsets = local_piece(tensor)
             if local.shape == tensor.shape:
                 pieces[name] = local
@@ -147,6 +148,8 @@ class TorchState:
         def write(folder: Path) -> list[Path]:
             files: dict[Path, dict[str, Tensor]] = {}
             for key, piece in copies.items():
+                if key.partition("@")[0] in weights and not piece.isfinite().all():
+                    raise Diverged(f"{key} is not finite, so the step was not saved; lower the learning rate")
                 kind = "model" if key.startswith("model/") else "training"
                 files.setdefault(folder / f"{kind}-{rank:05d}.safetensors", {})[key] = piece
             try:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from common.console import UserError
+from common.console import Diverged, UserError
 
 T = TypeVar("T")
 
@@ -30,12 +30,12 @@ class World:
         """Do `work` on every rank and share the results. One rank's `UserError` is raised on all, so none hangs."""
         try:
             outcome: dict[str, Any] = {"result": work()}
-        except UserError as error:
-            outcome = {"error": str(error)}
+        except (UserError, Diverged) as error:
+            outcome = {"error": str(error), "diverged": isinstance(error, Diverged)}
         outcomes = self.gather(outcome, background=background)
         for outcome in outcomes:
             if "error" in outcome:
-                raise UserError(outcome["error"])
+                raise (Diverged if outcome["diverged"] else UserError)(outcome["error"])
         return [outcome["result"] for outcome in outcomes]
 
     def first(self, work: Callable[[], T], *, background: bool = False) -> T:

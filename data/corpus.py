@@ -12,7 +12,7 @@ import numpy as np
 
 from common.batches import IGNORE
 from common.console import UserError, say
-from common.files import cache_dir, file_digest
+from common.files import cache_dir, digest, file_digest, read_json, write_json
 from common.shards import Shard, Tokens, has_shard_header, open_shard
 from data import builtin, documents, sources, writer
 from data import tokenizer as tokenizers
@@ -24,7 +24,7 @@ from data.writer import Input
 
 BUILTIN_PASSES = 4
 MAX_HELD_OUT = 10_485_760
-USUAL_VOCABULARY = {"llm.c v7": 128256, "other": 50257}  # Llama 3's and GPT-2's
+GPT2_VOCABULARY, LLAMA3_VOCABULARY = 50257, 128256
 
 
 @dataclass
@@ -79,6 +79,16 @@ def _kind(file: File, column: str | None, dtype: str | None) -> tuple[str, str]:
     return ("shard" if is_shard else "text"), column or "text"
 
 
+def _remembered_kind(file: File, column: str | None, dtype: str | None) -> tuple[str, str]:
+    """A remote file is looked into once, so that data which is cached needs no network."""
+    if not is_url(file.url):
+        return _kind(file, column, dtype)
+    memo = cache_dir("listings") / f"{digest([file.key, column, dtype])}.json"
+    if not memo.exists():
+        write_json(memo, {"kind": _kind(file, column, dtype)})
+    return tuple(read_json(memo)["kind"])
+
+
 def find_inputs(flags: SourceFlags) -> tuple[list[Input], list[Input], dict[str, str]]:
     """The training and the validation files, and the tokenizers that named corpora were made with."""
     train: list[Input] = []
@@ -95,7 +105,7 @@ def find_inputs(flags: SourceFlags) -> tuple[list[Input], list[Input], dict[str,
         for file in files:
             alike = suffix(file.name) if is_url(file.url) else file.url  # one look serves a remote folder
             if alike not in kinds:
-                kinds[alike] = _kind(file, column, flags.token_dtype)
+                kinds[alike] = _remembered_kind(file, column, flags.token_dtype)
             found.append(Input(file, *kinds[alike], flags.encoding, flags.token_dtype))
         return found
 
@@ -224,7 +234,9 @@ def load(
         vocab_size = flags.vocab_size or vocab_size
         about += "" if exact else "; no val_bpb, as its tokens do not keep the text's exact bytes"
     else:
-        vocab_size = flags.vocab_size or size or USUAL_VOCABULARY["llm.c v7" if "llm.c v7" in kinds else "other"]
+        # llm.c writes v7 for Llama 3; our own shards are v7 whenever their source was wide.
+        llama = any(s.kind == "llm.c v7" and not s.path.with_name(sources.MANIFEST).exists() for s in shards)
+        vocab_size = flags.vocab_size or size or (LLAMA3_VOCABULARY if llama else GPT2_VOCABULARY)
         about = "unknown, so no val_bpb and no samples (--tokenizer names it)"
     advice = "pass the --tokenizer that made it, or its --vocab_size or --token_dtype"
     identity = {

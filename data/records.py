@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import IO, Any
 
-from common.console import UserError
+from common.console import UserError, say
 from data.files import CHUNK, File, decode, decompressed, reading, suffix
 
 MAX_RECORD_CHARS = 1 << 28
@@ -26,6 +26,7 @@ CSV_SUFFIXES = (".csv", ".tsv")
 PROSE_SUFFIXES = (".txt", ".md", ".text", ".markdown", ".rst", ".raw")
 PARQUET_MAGIC = b"PAR1"
 UNREAD = {b"PK\x03\x04": "a zip archive or Office file", b"%PDF-": "a PDF", b"BZh9": "bzip2", b"\xfd7zXZ": "xz"}
+SWALLOWED_ROWS = re.compile(r"[^\n]*(\n[^\t\n]+\t[^\n]*)+")  # a TSV cell whose further lines all look like rows
 SPACE = re.compile(r"[\s\ufeff]*")  # files joined by `cat` keep their byte-order marks
 
 Records = Iterator[tuple[str, Any]]
@@ -125,12 +126,18 @@ def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:
 
 def _csv_header(lines: list[str], columns: Sequence[str], usual: str) -> tuple[int, str] | None:
     """The first line that names a wanted column, and its delimiter. Lines above it are a title."""
+
+    def cells(line: str, delimiter: str) -> list[str]:
+        row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) if len(line) < 1 << 16 else []
+        return [cell for cell in row if cell.strip() and not line.startswith("sep=")]
+
     for number, line in enumerate(lines):
         for delimiter in dict.fromkeys(usual + ",;\t|"):
-            if len(line) < 1 << 16 and find_column(
-                next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []), columns
-            ):
-                return number, delimiter
+            if find_column(header := cells(line, delimiter), columns):
+                # A data row may hold the column's name too. It has figures, or goes on a table as wide as itself.
+                above = itertools.takewhile(bool, (len(cells(other, delimiter)) for other in lines[:number][::-1]))
+                is_data = number and (max(above, default=0) >= len(header) or any(map(str.isdigit, header)))
+                return None if is_data else (number, delimiter)
     return None
 
 
@@ -143,6 +150,8 @@ def _csv(chunks: Iterator[str], name: str, columns: Sequence[str], flag: str) ->
         first = next((line for line in top if line.strip()), "")
         raise missing_column(name, columns, re.split(r"[,;\t|]", first.strip()), flag)
     skipped, delimiter = found
+    if any(line.strip() for line in top[:skipped]):
+        say(f"data: the header of {name} is on line {skipped + 1}; passing over what stands above it")
     spaced = f"{delimiter} " in top[skipped]  # typed as `a, b`; in other files a cell's first space is its own
     rows = csv.reader(itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     line = skipped + 1
@@ -157,6 +166,11 @@ def _csv(chunks: Iterator[str], name: str, columns: Sequence[str], flag: str) ->
                 raise UserError(
                     f"{name}, line {line} has {len(row)} cells and the header has {width}; put quotes around cells "
                     f"that hold {delimiter!r}"
+                )
+            if delimiter == "\t" and any(map(SWALLOWED_ROWS.fullmatch, row)):
+                raise UserError(
+                    f'{name}, line {line} has a " that either opens a cell of several lines or is plain text; save '
+                    "the table as CSV or JSON lines, which leave no doubt"
                 )
             if any(cell.strip() for cell in row) and [cell.strip() for cell in row] != header:
                 yield f"{name}, line {line}", dict(itertools.zip_longest(header[:width], row[:width]))

@@ -37,6 +37,11 @@ def _hidden(relative: str) -> bool:
     return litter or any(part.startswith((".", "~$", "__MACOSX", "__pycache__")) for part in parts)
 
 
+def _is_output(folder: Path) -> bool:
+    """A run or prepared shards, which are read only when they are named themselves."""
+    return any(os.path.exists(folder / name) for name in (MANIFEST, "source/common/run.py"))
+
+
 def _list_local(name: str) -> list[File] | File:
     """One file that was named outright, or the files that a folder or glob holds."""
     path = Path(name).expanduser()
@@ -56,7 +61,9 @@ def _list_local(name: str) -> list[File] | File:
         for folder, subfolders, files in os.walk(root, onerror=refuse, followlinks=True):
             again = os.path.realpath(folder) in visited  # through a link
             visited.add(os.path.realpath(folder))
-            subfolders[:] = [] if again else sorted(sub for sub in subfolders if not _hidden(sub))
+            subfolders[:] = (
+                [] if again else sorted(s for s in subfolders if not (_hidden(s) or _is_output(Path(folder, s))))
+            )
             found += [] if again else [Path(folder, file) for file in files]
     if not matches:
         raise UserError(f"{name} is no file, folder or corpus name ({', '.join(named.CORPORA)}); check the path")
@@ -169,7 +176,15 @@ def find(name: str) -> Source:
 
 def find_all(names: Sequence[str]) -> list[Source]:
     """Files that are named one by one, as a shell's glob does it, are split as that glob would be."""
-    found = [find(name) for name in names]
+    if any(suffix(name) in SHARD_SUFFIXES for name in names):
+        names = [name for name in names if Path(name).name not in COMPANIONS]
+    found, seen = [], set()
+    for source in map(find, names):  # a file counts once, however often it is named
+        source.train, source.val = (
+            [f for f in files if str(f.key) not in seen] for files in (source.train, source.val)
+        )
+        seen.update(str(file.key) for file in source.train + source.val)
+        found += [source] if source.train or source.val else []
     if len(found) > 1 and all(len(source.train) == 1 and not source.val and not source.corpus for source in found):
         return [_split("the files named", [source.train[0] for source in found])]
     return found

@@ -68,8 +68,11 @@ class Tokenizer:
 
     def byte_counts(self, inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """The bytes of text that each target stands for: -1 for special tokens and for filler, which is negative."""
-        counts = np.where(targets < 0, 0, self.token_bytes[np.maximum(targets, 0)])
-        return np.where(counts == 0, -1, counts - (self.adds_space & (self.token_bytes[inputs] == 0)))
+        counts, before = (  # ids that a larger --vocab_size adds are special too
+            np.where((ids >= 0) & (ids < self.vocab_size), self.token_bytes.take(ids, mode="clip"), 0)
+            for ids in (targets, inputs)
+        )
+        return np.where(counts == 0, -1, counts - (self.adds_space & (before == 0)))
 
     def save(self, folder: Path) -> None:
         """`load(folder)` gives it back, with no network."""

@@ -20,7 +20,7 @@ from data import documents
 from data.documents import Blanks, Piece
 from data.files import File
 from data.sources import MANIFEST, local_shard
-from data.tokenizer import Tokenizer
+from data.tokenizer import Tokenizer, from_meta
 
 FORMAT = 1
 SHARD_TOKENS = 100_000_000
@@ -46,7 +46,8 @@ class Input:
 
     def shard(self) -> Shard:
         path = local_shard(self.file)
-        return open_shard(path, self.dtype or ("uint16" if path.with_name("meta.pkl").exists() else None))
+        meta = from_meta(path.with_name("meta.pkl")) if path.with_name("meta.pkl").exists() else None
+        return open_shard(path, self.dtype, meta.vocab_size if isinstance(meta, Tokenizer) else meta)
 
     def items(self, blanks: Blanks) -> Iterator[Item]:
         if self.kind == "text":
@@ -130,7 +131,8 @@ def _write_split(
     save: Callable[[], None], shard_tokens: int, limit: int | None, workers: int,
 ) -> None:  # fmt: skip
     """`state["next"]` is where the next shard starts: a batch's place, and how many of its ids are written."""
-    vocab_size = tokenizer.vocab_size if tokenizer else 1 << 32
+    narrow = not tokenizer and all(entry.kind == "shard" and entry.shard().dtype.itemsize <= 2 for entry in inputs)
+    vocab_size = tokenizer.vocab_size if tokenizer else 1 << (16 if narrow else 32)
     dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
     blanks = Blanks()
     file, item, used = state["next"]

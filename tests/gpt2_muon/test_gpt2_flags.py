@@ -13,7 +13,7 @@ from torch.distributed.run import get_args_parser
 
 import train_gpt2_muon as script
 from common import flags
-from common.console import UserError
+from common.console import Diverged, UserError
 from common.state import model_tensors
 from common.weights import Weights
 from support import curve, hub_model, prose, rows
@@ -118,9 +118,11 @@ def test_data_format_bin_is_int32(tmp_path):
 
 
 def test_the_builtin_corpus_shrinks_only_what_was_not_typed():
-    config, data = script.load_data(script.Config(preset="gpt2-small"), None)
+    config, data = script.load_data(script.resolve(script.Config(preset="gpt2-small")), None)
     assert config.vocab_size == 261 and config.total_batch < 131072 and 3 < config.tokens / len(data.train) <= 4
-    config, _ = script.load_data(script.Config(preset="gpt2-small", total_batch=131072, steps=900), None)
+    config, _ = script.load_data(
+        script.resolve(script.Config(preset="gpt2-small", total_batch=131072, steps=900)), None
+    )
     assert (config.total_batch, config.steps) == (131072, 900)
 
 
@@ -178,3 +180,37 @@ def test_special_tokens_count_in_the_loss_but_not_in_bits_per_byte(tmp_path, tex
         train(tmp_path / "run", text_file, val_data=tmp_path / "val.jsonl", steps=0, softcap=1e-6), "val_loss"
     )
     assert (row["val_loss"], row["val_bpb"]) == pytest.approx((math.log(261), math.log2(261)), rel=1e-5)
+
+
+def test_a_resume_outlives_its_starting_weights_and_cannot_gain_any(tmp_path, text_file):
+    first = train(tmp_path / "first", text_file, arch="gpt2", n_layer=1)
+    whole = train(tmp_path / "whole", text_file, init_from=str(first))
+    train(tmp_path / "parts", text_file, init_from=str(first), stop_at=2)
+    first = first.rename(tmp_path / "moved")
+    assert curve(train(tmp_path / "parts", text_file, init_from=str(tmp_path / "first"))) == curve(whole)
+    with pytest.raises(UserError, match="--init_from was null"):
+        train(first, text_file, init_from=str(whole))
+
+
+def test_starting_weights_without_a_tokenizer_are_not_fed_bytes(tmp_path, text_file):
+    shape = transformers.GPT2Config(vocab_size=300, n_embd=16, n_layer=1, n_head=1, n_positions=64)
+    transformers.GPT2LMHeadModel(shape).save_pretrained(tmp_path / "theirs")
+    with pytest.raises(UserError, match="pass its --tokenizer"):
+        train(tmp_path / "run", text_file, init_from=str(tmp_path / "theirs"))
+
+
+def test_ids_past_the_tokenizer_count_as_special(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(3000) % 320)
+    run = train(tmp_path / "run", tmp_path / "a.npy", tokenizer="bytes", vocab_size=320, steps=0, sample_tokens=3)
+    assert curve(run, "val_bpb") == [pytest.approx(math.log2(320), abs=0.02)]
+
+
+def test_an_update_that_overflows_the_weights_is_not_saved(tmp_path, text_file):
+    with pytest.raises(Diverged):
+        train(tmp_path, text_file, emb_lr=1e39, save_every=1)
+    assert not list(tmp_path.glob("checkpoints/*"))
+
+
+def test_bad_flags_are_refused_before_the_data_is_read(tmp_path):
+    with pytest.raises(UserError, match="--total_batch 1000"):
+        train(tmp_path, tmp_path / "absent.txt", total_batch=1000)

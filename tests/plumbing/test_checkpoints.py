@@ -44,6 +44,8 @@ def steps_in(root):
 def test_the_newest_and_the_multiples_are_kept(tmp_path):
     saved(tmp_path, range(1, 12), keep_every=4)
     assert steps_in(tmp_path) == [4, 8, 9, 10, 11] and len(list(tmp_path.iterdir())) == 5
+    saved(tmp_path, [12, 13])  # a resume that forgets the flag
+    assert steps_in(tmp_path) == [4, 8, 11, 12, 13]
 
 
 def test_a_save_runs_in_the_background_and_shows_only_when_whole(tmp_path):

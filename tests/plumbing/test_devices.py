@@ -57,3 +57,8 @@ def test_fp16_skips_and_counts_overflows_and_recovers():
 def test_without_loss_scaling_a_bad_step_ends_the_run(loss, norm):
     with pytest.raises(Diverged, match="step 7"):
         LossScale("bf16").accepts(7, loss, norm)
+
+
+def test_running_out_of_memory_is_one_line():
+    with pytest.raises(UserError, match="lower the micro-batch"), Machine(RunFlags(device="cpu")):
+        raise torch.OutOfMemoryError

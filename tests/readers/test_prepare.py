@@ -94,3 +94,10 @@ def test_nothing_is_overwritten_and_a_missing_shard_is_noticed(tmp_path, text_fi
     (out / "shards.json").unlink()
     with pytest.raises(UserError, match="already holds"):
         run(text_file, out)
+
+
+@pytest.mark.parametrize("dtype", ["<u2", "<i4"])
+def test_converting_ids_keeps_them_and_their_vocabulary(tmp_path, dtype):
+    np.arange(100, 5000, dtype=dtype).tofile(tmp_path / "a.bin")
+    out = run(tmp_path / "a.bin", tmp_path / "out", tokenizer=None)
+    assert all_ids(out) == list(range(100, 5000)) and load(out).vocab_size == 50257

@@ -179,3 +179,16 @@ def test_more_shards_than_file_descriptors(tmp_path):
 def test_identity_follows_the_content_not_the_path(tmp_path):
     same = [load(llmc(tmp_path / name, IDS)).identity for name in ("a.bin", "b.bin")]
     assert same[0] == same[1] != load(llmc(tmp_path / "a.bin", IDS[::-1])).identity
+
+
+@pytest.mark.parametrize(("dtype", "vocab_size"), [("<u4", 100277), ("<u4", 50257), ("<u2", 50257), ("<u2", 4)])
+def test_meta_pkl_helps_to_tell_the_width(tmp_path, dtype, vocab_size):
+    bare(dtype)(tmp_path / "train.bin", ids := [2 * i % vocab_size for i in IDS])
+    (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": vocab_size}))
+    assert all_ids(tmp_path) == ids
+
+
+def test_a_file_counts_once_however_a_shells_glob_names_it(tmp_path):
+    megatron(tmp_path / "a.bin", IDS)
+    (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": 50257}))
+    assert all_ids(sorted(tmp_path.iterdir())) == all_ids([tmp_path, tmp_path / "a.bin"]) == IDS

@@ -230,3 +230,19 @@ def test_named_text_corpora(server, tmp_path, name, path):
     server.files[path] = parquet(prose(200))
     train, val = from_hub(server, tmp_path / "out", name, "--tokenizer", "bytes")
     assert train + val == as_bytes(prose(200))
+
+
+def test_cached_data_of_an_object_store_needs_no_network(tmp_path, monkeypatch):
+    store = fsspec.filesystem("memory")
+    store.pipe(f"/{tmp_path.name}/text/a.txt", prose(300).encode())
+    store.pipe(f"/{tmp_path.name}/ids/a.bin", llmc(tmp_path / "a.bin", range(99)).read_bytes())
+    urls = [f"memory://{tmp_path.name}/{name}" for name in ("text", "ids")]
+    first = [all_ids(url) for url in urls]
+    for method in ("info", "find", "_open"):
+        monkeypatch.setattr(type(store), method, None)
+    assert [all_ids(url) for url in urls] == first
+
+
+def test_runs_and_shards_inside_a_data_folder_are_not_data(tmp_path):
+    tree(tmp_path, "a.txt", "runs/x/log.txt", "runs/x/source/common/run.py", "out/shards.json", "out/train_0.bin")
+    assert names_in(sources.find(str(tmp_path))) == (["a.txt"], [])
