@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint venv
 
 demo: venv
-	$(BIN)/python train_gpt2_muon.py --preset cpu --steps 500 --val_every 250
+	$(BIN)/python train_gpt2_muon.py --preset cpu
 
 test: venv
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal

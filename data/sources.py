@@ -178,7 +178,8 @@ def find_all(names: Sequence[str]) -> list[Source]:
     """Files that are named one by one, as a shell's glob does it, are split as that glob would be."""
     if any(suffix(name) in SHARD_SUFFIXES for name in names):
         names = [name for name in names if Path(name).name not in COMPANIONS]
-    found, seen = [], set()
+    found: list[Source] = []
+    seen: set[str] = set()
     for source in map(find, names):  # a file counts once, however often it is named
         source.train, source.val = (
             [f for f in files if str(f.key) not in seen] for files in (source.train, source.val)
