@@ -18,7 +18,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from common.bucket import ADVICE, storing
-from common.checkpoints import FORMAT, MANIFEST, Checkpoints
+from common.checkpoints import FORMAT, KEEP, MANIFEST, Checkpoints
 from common.console import UserError, reason, warn
 from common.files import digest
 from common.jax_feed import Feed
@@ -154,14 +154,24 @@ class OrbaxCheckpoints(Checkpoints):
     def __init__(self, root: Any, world: World, keep_last: int, keep_every: int, enabled: bool = True) -> None:
         super().__init__(root, world, keep_last, keep_every)
         logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs, with a traceback, what it also raises
+        if not enabled:
+            return
+
+        def marked() -> list[int]:
+            with storing(root):
+                names = [path.parent.name for path in root.glob(f"step_*/{KEEP}")] if root.exists() else []
+            return [int(name[5:]) for name in names if name[5:].isdigit()]
+
+        policies = ocp.checkpoint_managers
+        kept: list[Any] = [policies.LatestN(keep_last), policies.CustomSteps(world.first(marked))]
+        kept += [policies.EveryNSteps(keep_every)] if keep_every else []
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep_last, keep_period=keep_every or None, step_prefix="step", step_format_fixed_length=8,
+            preservation_policy=policies.AnyPreservationPolicy(kept), step_prefix="step", step_format_fixed_length=8,
             cleanup_tmp_directories=True, lightweight_initialize=True, save_root_metadata=False,
         )  # fmt: skip
         handlers = {"arrays": ocp.StandardCheckpointHandler(), "notes": ocp.JsonCheckpointHandler(MANIFEST)}
-        if enabled:
-            with storing(root):
-                self.manager = ocp.CheckpointManager(root, options=options, item_handlers=handlers)
+        with storing(root):
+            self.manager = ocp.CheckpointManager(root, options=options, item_handlers=handlers)
 
     def load_newest(self, state: JaxState) -> tuple[Any, dict[str, Any]] | None:
         if not (steps := self.world.first(lambda: sorted(self.manager.all_steps()))):
@@ -181,6 +191,8 @@ class OrbaxCheckpoints(Checkpoints):
         def finish() -> None:
             with storing(self.path(step), f"earlier checkpoints are whole: {ADVICE}"):
                 self.manager.wait_until_finished()
+                if self.world.rank == 0 and self.keep_every and step % self.keep_every == 0:
+                    (self.path(step) / KEEP).write_bytes(b"")  # it then outlasts a resume that forgets the flag
 
         with storing(self.path(step), f"earlier checkpoints are whole: {ADVICE}"):
             self.manager.save(step, args=parts, force=True)

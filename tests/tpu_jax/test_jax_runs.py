@@ -234,6 +234,8 @@ def test_the_clock_saves_too_and_nothing_compiles_after_the_first_step(short, tm
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert saved(tmp_path) == [f"step_0000000{step}" for step in (3, 5, 6)]
+    here(**flags | dict(steps=7), out_dir=tmp_path, keep_last=1)  # without --keep_every, what it kept stays
+    assert saved(tmp_path) == [f"step_0000000{step}" for step in (3, 6, 7)]
 
 
 def test_a_bucket_is_refused_while_its_holder_lives_and_taken_over_once_it_is_dead(tmp_path, monkeypatch):
