@@ -757,7 +757,7 @@ def ways_to_fit(c: Config, chips: Chips) -> str:
 
     def attempt(config: Config, on: Chips, compiled: bool = False) -> Plan | None:
         try:
-            if (plan := first_within(estimates(config, on), on.memory_bytes)) and compiled:
+            if (plan := first_within(estimates(resolve(config), on), on.memory_bytes)) and compiled:
                 say(f"trying {on}")
                 return fit(config, on)[0].plan
         except UserError:
@@ -773,7 +773,7 @@ def ways_to_fit(c: Config, chips: Chips) -> str:
             ways.append(f"it fits {where}{without}, {proof} ({plan})")
             break
     smaller: list[Any] = list(SIZES)[: list(SIZES).index(str(c.preset))]
-    if preset := next((name for name in reversed(smaller) if attempt(resolve(replace(c, preset=name)), chips)), None):
+    if preset := next((name for name in reversed(smaller) if attempt(replace(c, preset=name), chips)), None):
         ways.append(f"the largest preset that fits here is {preset}, by estimate")
     ways = ways or ["lower --max_seq_length or the model's size"]
     return "; ".join(ways + ["--dry_run --topology v4-32 checks a TPU slice"] * (not chips.tpu))
@@ -868,7 +868,8 @@ def main(config: Config) -> Path | None:
             show_flags(c)
             return None
         workers = min(c.preprocessing_num_workers, os.cpu_count() or 1)
-        others = pod.together(lambda: named_by(c.resume_from_checkpoint) if c.resume_from_checkpoint else [])
+        if (other := c.resume_from_checkpoint) and (c.dry_run or not c.out_dir):  # else --out_dir may not need it
+            pod.together(lambda: named_by(other))
         data, text = pod.together(lambda: load_data(c, workers))
         pod.check_same(
             {f"--{name}": value for name, value in c.values().items() if name not in PER_HOST} | data.identity
@@ -890,22 +891,14 @@ def main(config: Config) -> Path | None:
         say(source.describe(c.steps))
         if c.dry_run:
             return None
-        fixed = [
-            *SHAPE,
-            "vocab_size",
-            "rope_scaling_factor",
-            "max_seq_length",
-            "global_batch_size",
-            "seed",
-            "optimizer",
-        ]
-        fixed += ["use_streaming"] + ["streaming_buffer_size"] * bool(text)
-        identity = {f"--{name}": getattr(c, name) for name in fixed} | data.identity
-        with PodRun(c, pod, __file__, identity, saving_optional=not (c.out_dir or c.data or others)) as run:
+        fixed = [*SHAPE, "vocab_size", "rope_scaling_factor", "max_seq_length", "global_batch_size", "seed"]
+        fixed += ["optimizer"] + ["streaming_buffer_size"] * bool(text)
+        identity = {f"--{name}": getattr(c, name) for name in fixed} | {"--use_streaming": bool(text)} | data.identity
+        with PodRun(c, pod, __file__, identity, saving_optional=not (c.out_dir or c.data or other)) as run:
             if data.tokenizer and pod.rank == 0:
                 data.tokenizer.save(run.dir / "tokenizer")
             state = JaxState(program.state_like, Feed(source, markers, program.ids_like, pod), identity, pod)
-            run.load(state, others)
+            run.load(state, other)
             train(c, run, program, step, state, data)
         return run.dir
 

@@ -87,6 +87,8 @@ class Bucket:
             self._heart.start()
             shutil.rmtree(self.local)
             self.local.mkdir()
+            if self.store.exists(f"{self.root}/checkpoints"):  # so that another program's folder is refused
+                (self.local / "checkpoints").mkdir()
             for name in FETCHED:
                 for path in self.store.find(f"{self.root}/{name}"):
                     copy = self.local / path.removeprefix(f"{self.root}/")

@@ -19,10 +19,12 @@ from etils import epath
 
 from common.bucket import ADVICE, storing
 from common.checkpoints import FORMAT, KEEP, MANIFEST, Checkpoints
-from common.console import UserError, reason, warn
+from common.console import UserError, reason, say, warn
 from common.files import digest
 from common.jax_feed import Feed
 from common.world import World
+
+SAVE_TIMEOUT_S = 3600
 
 
 class Damaged(UserError):
@@ -113,24 +115,30 @@ def load_newest(
 
     A store that is out of reach looks like damage, so nothing is renamed, or started afresh, unless one loads.
     """
-    faults: dict[epath.Path, str] = {}
-    for folder in reversed(folders):
-        try:
-            notes = state.load(folder)
-        except Damaged as fault:
-            faults[folder] = str(fault)
-            continue
-        for damaged, why in faults.items():
-            warn(f"passing over the damaged checkpoint {damaged}: {why}; it is kept" + " as *.damaged" * set_aside)
-        if set_aside:
-            state.world.first(lambda: [_set_aside(damaged) for damaged in faults])
-        return folder, notes
-    raise UserError(
-        f"cannot load {folders[-1]}"
-        + " or any checkpoint before it" * (len(folders) > 1)
-        + f": {faults[folders[-1]]}; "
-        "nothing was changed: mend the storage, or move the checkpoints away to start from step 0"
-    )
+    for _ in range(2):  # a read that failed once is no verdict
+        faults: dict[epath.Path, str] = {}
+        state.arrays = None
+        for folder in reversed(folders):
+            try:
+                notes = state.load(folder)
+                break
+            except Damaged as fault:
+                faults[folder] = str(fault)
+        if not faults:
+            return folder, notes
+    if state.arrays is None:
+        which = f"{folders[-1]}" + " or any checkpoint before it" * (len(folders) > 1)
+        raise UserError(
+            f"cannot load {which}: {faults[folders[-1]]}; nothing was changed: mend the storage, or move the "
+            "checkpoints away to start from step 0"
+        )
+    for damaged, why in faults.items():
+        warn(f"passing over the damaged checkpoint {damaged}: {why}; it is kept" + " as *.damaged" * set_aside)
+    if set_aside:
+        state.world.first(lambda: [_set_aside(damaged) for damaged in faults])
+        for store in list(fsspec.get_filesystem_class("gs")._cache.values()) if "://" in str(folder) else []:
+            store.invalidate_cache()  # Orbax's client would go on listing what was moved
+    return folder, notes
 
 
 def named_by(place: str) -> list[epath.Path]:
@@ -167,11 +175,22 @@ class OrbaxCheckpoints(Checkpoints):
         kept += [policies.EveryNSteps(keep_every)] if keep_every else []
         options = ocp.CheckpointManagerOptions(
             preservation_policy=policies.AnyPreservationPolicy(kept), step_prefix="step", step_format_fixed_length=8,
-            cleanup_tmp_directories=True, lightweight_initialize=True, save_root_metadata=False,
+            async_options=ocp.AsyncOptions(timeout_secs=SAVE_TIMEOUT_S), lightweight_initialize=True, save_root_metadata=False,
         )  # fmt: skip
         handlers = {"arrays": ocp.StandardCheckpointHandler(), "notes": ocp.JsonCheckpointHandler(MANIFEST)}
         with storing(root):
             self.manager = ocp.CheckpointManager(root, options=options, item_handlers=handlers)
+        world.first(self.sweep)
+
+    def sweep(self) -> None:
+        """Remove what an unfinished save left. Orbax's own clean-up would take any folder in a bucket for that."""
+        newest = max(self.manager.all_steps(), default=-1)
+        with storing(self.root):
+            for folder in list(epath.Path(self.root).iterdir()):
+                ours = re.fullmatch(r"step_(\d{8})(\.orbax-checkpoint-tmp.*)?", folder.name)
+                if ours and (ours[2] or (int(ours[1]) > newest and not ocp.utils.is_checkpoint_finalized(folder))):
+                    say(f"removing the unfinished checkpoint {folder}")
+                    folder.rmtree()
 
     def load_newest(self, state: JaxState) -> tuple[Any, dict[str, Any]] | None:
         if not (steps := self.world.first(lambda: sorted(self.manager.all_steps()))):

@@ -124,12 +124,16 @@ class Pod(World):
         if self.real_tpu or coordinator:
             jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM, which `Run` handles
             local = coordinator and coordinator.startswith(("127.", "localhost:", "[::1]"))
-            jax.distributed.initialize(
-                *self._joining,
-                cluster_detection_method=None if self.real_tpu else "deactivate",
-                coordinator_bind_address=coordinator if local else None,  # the default is every interface
-                shutdown_timeout_seconds=60,
-            )
+            say("joining the other processes, if any: every host must run this command (--worker=all)")
+            try:
+                jax.distributed.initialize(
+                    *self._joining,
+                    cluster_detection_method=None if self.real_tpu else "deactivate",
+                    coordinator_bind_address=coordinator if local else None,  # the default is every interface
+                    shutdown_timeout_seconds=60,
+                )
+            except (RuntimeError, ValueError) as error:
+                raise UserError(f"cannot join the other processes: {reason(error)}; check the coordinator") from error
         self.rank, self.size = jax.process_index(), jax.process_count()
         self.chips = self._find_chips()
         tflops = self.flags.peak_tflops or (

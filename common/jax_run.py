@@ -15,7 +15,7 @@ from common import folder
 from common.bucket import Bucket, TakenOver
 from common.console import UserError, reason, warn
 from common.flags import RunFlags
-from common.jax_checkpoints import JaxState, OrbaxCheckpoints, load_newest
+from common.jax_checkpoints import JaxState, OrbaxCheckpoints, load_newest, named_by
 from common.jax_feed import Batch
 from common.run import Run
 from common.world import World
@@ -89,14 +89,15 @@ class PodRun(Run):
         self.checkpoints = OrbaxCheckpoints(place, self.world, self.flags.keep_last, self.flags.keep_every, self.saving)
         self.checkpoint = None
 
-    def load(self, state: JaxState, others: list[epath.Path]) -> None:
-        """`resume`, from this folder's newest sound checkpoint or else from the newest of `others`."""
+    def load(self, state: JaxState, other: str | None) -> None:
+        """`resume`, from this folder's newest sound checkpoint or else from that of the `other` run."""
         found = self.checkpoints.load_newest(state) if self.saving else None
         self.checkpoint = found[0] if found else None
-        if others and found:
+        if other and found:
             warn(f"--resume_from_checkpoint has no effect, as {self.place} has checkpoints of its own")
-        elif others:
-            found = load_newest(others, state)
+        elif other:
+            names = self.world.first(lambda: [str(folder) for folder in named_by(other)])
+            found = load_newest([epath.Path(name) for name in names], state)
             self._check_foreign(*found, state)
         self._notes = found[1] if found else {}
         self.resume(state if self.saving else None, found[0] if found else None)  # type: ignore[arg-type]
@@ -110,10 +111,13 @@ class PodRun(Run):
         different = [name for name, value in state.identity.items() if notes["identity"].get(name, value) != value]
         if any(name.startswith("tokenizer") for name in different):
             raise UserError(f"{source} was trained with another tokenizer; pass that run's tokenizer/ as --tokenizer")
+        if notes["step"] >= self.flags.steps:
+            raise UserError(f"{source} is at step {notes['step']}, and --steps counts from that run's start; raise it")
         if different:
             warn(f"{source} was trained with another {', '.join(different)}")
-        if any(word in name for name in different for word in ("training data", "batch", "seed", "streaming")):
-            state.feed.positions = {}  # they are places in another order
+        if state.feed.positions and any(word in name for name in different for word in ("stream", "batch", "seed")):
+            warn("the stream starts over, as the saved positions are places in another order")
+            state.feed.positions = {}
 
     def batches(self, state: JaxState, save_minutes: float) -> Iterator[tuple[int, Batch]]:
         """`steps`, each with its batch. Also saves every so many minutes, and before stopping at bad data."""
@@ -122,11 +126,15 @@ class PodRun(Run):
             try:
                 with self.clock():
                     batch = next(coming)
-            except UserError:
+            except UserError as error:
                 self.step -= 1
-                if self.step:
-                    self.save()
-                raise
+                if not (self.step and self.state):
+                    raise
+                self.save()
+                raise UserError(
+                    f"{error} (step {self.step} is saved; if you change the data, go on in a new --out_dir with "
+                    f"--resume_from_checkpoint {self.place})"
+                ) from error
             yield step, batch
             if save_minutes and self.world.first(lambda: time.monotonic() - self._last_save > 60 * save_minutes):
                 self.save()
@@ -156,6 +164,7 @@ class PodRun(Run):
                 jax.profiler.stop_trace()
                 for old in sorted(self.dir.glob("profile/step_*"))[:-TRACES_KEPT]:
                     shutil.rmtree(old)
+                self._send()  # now, so that a save on preemption has no trace to wait for
             except Exception as error:
                 warn(f"cannot write the profile of step {self.step}: {reason(error)}")
 

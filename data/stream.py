@@ -5,6 +5,7 @@ files to the lanes anew, in shares where there are too few. A lane shuffles its 
 next epoch alone. Its position is five numbers, from which it is opened again.
 """
 
+import bisect
 import glob
 import itertools
 import os
@@ -52,15 +53,21 @@ def _row_group(entry: Input, table: Any, group: int, column: str) -> Iterator[Pi
                 yield from documents.cut([text or ""])
 
 
-def read(entry: Input, part: int = 0, parts: int = 1, start: int = 0) -> Iterator[tuple[int, int, Document]]:
+def read(
+    entry: Input, part: int = 0, parts: int = 1, start: int = 0, skip: range = range(0)
+) -> Iterator[tuple[int, int, Document]]:
     """One share of a file from the row group `start` on: each document with its row group and its number.
 
     Shares take turns at the row groups of a parquet file that has enough, and so read nothing else. Otherwise they
-    take turns at the documents.
+    take turns at the documents. Those whose numbers are in `skip` are no share's.
     """
+
+    def ours(number: int, parts: int) -> bool:
+        return number not in skip and (number - bisect.bisect(skip, number)) % parts == part % parts
+
     if not entry.file.head().startswith(records.PARQUET_MAGIC):
         found = enumerate(_documents(documents.pieces(entry.file, entry.column, entry.encoding, Blanks())))
-        yield from ((0, number, document) for number, document in found if number % parts == part)
+        yield from ((0, number, document) for number, document in found if ours(number, parts))
         return
     import pyarrow.parquet
 
@@ -73,7 +80,9 @@ def read(entry: Input, part: int = 0, parts: int = 1, start: int = 0) -> Iterato
         by_group = len(groups) >= parts
         for group in (group for group in groups[start:] if not by_group or group % parts == part):
             found = enumerate(_documents(_row_group(entry, table, group, column)), firsts[group])
-            yield from ((group, number, document) for number, document in found if by_group or number % parts == part)
+            yield from (
+                (group, number, document) for number, document in found if ours(number, 1 if by_group else parts)
+            )
 
 
 class HeldOut(Input):
@@ -94,9 +103,9 @@ class Text:
     tokenizer: Tokenizer
     holds_out: bool
 
-    def read(self, file: int, *share: int) -> Iterator[tuple[int, int, Document]]:
-        passed_over = HELD_OUT if self.holds_out and file == len(self.inputs) - 1 else ()
-        return (found for found in read(self.inputs[file], *share) if found[1] not in passed_over)
+    def read(self, file: int, part: int = 0, parts: int = 1, start: int = 0) -> Iterator[tuple[int, int, Document]]:
+        passed_over = HELD_OUT if self.holds_out and file == len(self.inputs) - 1 else range(0)
+        return read(self.inputs[file], part, parts, start, passed_over)
 
 
 class Lanes:
@@ -140,6 +149,7 @@ class Lanes:
         """Each window with the position of its last token, which is the first of the next."""
         at, held, count = position[-1], [], 0
         for place, ids in self.blocks(row, *position[:-1]):
+            at = min(at, len(ids))  # a mended file may have a shorter block here
             while (end := at + self.seq_len + 1 - count) <= len(ids):
                 yield np.concatenate([*held, ids[at:end]]), [*place, end - 1]
                 at, held, count = end - 1, [], 0
@@ -189,7 +199,7 @@ def _pinned(inputs: list[Input]) -> list[Input]:
 def _fingerprint(entry: Input) -> list[Any]:
     """What can be known of the content without reading it all. Copying the file keeps it."""
     file = entry.file
-    content = file.version if file.url.startswith("hf://") else "" if is_url(file.url) else file.head().hex()
+    content = file.version if is_url(file.url) else file.head().hex()
     return [file.name, file.size, content, file.only, file.without, entry.column, entry.encoding]
 
 
@@ -210,7 +220,9 @@ def load(flags: TextFlags, default_tokenizer: str, wanted: bool | None, workers:
     assert tokenizer, "text always has one"
     if (vocab_size := flags.vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size:
         raise UserError(f"--vocab_size {vocab_size} is below the {tokenizer.vocab_size} ids of the tokenizer")
-    text = Text(_pinned(train), tokenizer, holds_out=not val)
+    pinned = _pinned(train + val)
+    train, val = pinned[: len(train)], pinned[len(train) :]
+    text = Text(train, tokenizer, holds_out=not val)
     origin = sources.mention([entry.file for entry in val])
     if not val:
         val, origin = [HeldOut(**vars(train[-1]))], f"every tenth document at the start of {train[-1].file.name}"
@@ -223,6 +235,7 @@ def load(flags: TextFlags, default_tokenizer: str, wanted: bool | None, workers:
     tokens = Tokens(shards)[: flags.val_tokens + 1]
     identity = {
         "training data (content hash)": "stream " + digest([_fingerprint(entry) for entry in train])[:16],
+        "stream (file names, hold-out)": digest([[entry.file.name for entry in train], text.holds_out])[:16],
         "validation data (content hash)": tokens.check(vocab_size, "pass the --tokenizer that made it"),
         "tokenizer (hash)": tokenizer.identity,
     }

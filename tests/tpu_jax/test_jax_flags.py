@@ -146,3 +146,7 @@ def test_help_and_a_mistyped_flag_need_no_jax():
     )
     assert "--sequence_parallel_size" in shown.stdout and not re.search(r"\| +(jax|numpy)$", shown.stderr, re.MULTILINE)
     assert "did you mean --topology" in refusal(SCRIPT, "--topolgy", "v4-32")
+
+
+def test_advice_passes_over_presets_that_the_typed_flags_rule_out():
+    assert "it fits a v4-" in script.ways_to_fit(resolve(Config(preset="70b", num_key_value_heads=16)), V4_32)

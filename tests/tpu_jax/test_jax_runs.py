@@ -133,9 +133,10 @@ def test_hosts_refuse_together(documents_file, text_file, tmp_path):
 
 
 def test_a_pod_without_data_or_a_shared_folder_trains_without_saving(tmp_path):
-    with hosts(tmp_path, 2, **TINY) as processes:
+    with hosts(tmp_path, 2, **TINY | dict(max_seq_length=128, steps=2, use_flash_attention=True)) as processes:
         said = finish(processes)[0]
-    assert "saves no checkpoints" in said and "done: step 10/10" in said and not list(tmp_path.glob("**/checkpoints"))
+    assert "fast path: splash attention" in said
+    assert "saves no checkpoints" in said and "done: step 2/2" in said and not list(tmp_path.glob("**/checkpoints"))
 
 
 def test_a_checkpoint_of_one_device_resumes_on_eight(unbroken, documents_file, tmp_path):
@@ -215,6 +216,37 @@ def test_bad_data_in_mid_stream_saves_the_steps_before_it(documents_file, tmp_pa
         here(**flags, data=path, val_data=documents_file, out_dir=tmp_path / "run")
     last = rows(tmp_path / "run")[-1]
     assert saved(tmp_path / "run") == [f"step_{last['step']:08d}"] and "peak_memory_bytes" not in last
+    path.write_text(documents_file.read_text())  # mended, it goes on where it was
+    flags |= dict(data=path, val_data=documents_file, stop_at=last["step"] + 2)
+    here(**flags, out_dir=tmp_path / "on", resume_from_checkpoint=tmp_path / "run")
+    assert curve(tmp_path / "on") == curve(here(**flags, out_dir=tmp_path / "whole"))[-2:]
+
+
+def test_a_read_that_fails_once_demotes_nothing_and_only_unfinished_saves_are_swept(short, tmp_path, monkeypatch):
+    flags, whole = short
+    shutil.copytree(whole, run := tmp_path / "run")
+    for name in ("best", "step_00000007.orbax-checkpoint-tmp"):
+        (run / "checkpoints" / name).mkdir()
+    handler, failures = jax_checkpoints.ocp.StandardCheckpointHandler, [OSError("503 Service Unavailable")]
+    restore = handler.restore
+
+    def flaky(*given, **options):
+        if failures:
+            raise failures.pop()
+        return restore(*given, **options)
+
+    monkeypatch.setattr(handler, "restore", flaky)
+    here(**flags, out_dir=run, resume_from_checkpoint=tmp_path / "long gone")
+    assert not failures and saved(run) == ["best", *saved(whole)]
+
+
+def test_a_finished_run_and_a_foreign_bucket_are_refused(short, tmp_path):
+    flags, whole = short
+    with pytest.raises(UserError, match="--steps counts from"):
+        here(**flags, out_dir=tmp_path / "on", resume_from_checkpoint=whole)
+    (tmp_path / "theirs/checkpoints").mkdir(parents=True)
+    with pytest.raises(UserError, match="has checkpoints but no config"):
+        here(**flags, out_dir=f"file://{tmp_path}/theirs")
 
 
 def test_the_clock_saves_too_and_nothing_compiles_after_the_first_step(short, tmp_path, monkeypatch):

@@ -166,3 +166,8 @@ def test_a_hugging_face_data_set_streams_at_one_commit_through_sentencepiece(hub
     assert f"/resolve/{commit}/" in [path for path in asked if "/resolve/" in path][-1]
     first, last = curve(tmp_path / "run", "val_loss")
     assert first == pytest.approx(np.log(60), abs=0.05) and last < first - 0.1
+
+
+def test_held_out_documents_leave_the_shares_even(documents_file):
+    text = opened(documents_file)[1]
+    assert [len(list(text.read(0, part, 10))) for part in range(10)] == [27] * 10

@@ -48,6 +48,18 @@ def test_every_kind_of_chip_is_described():
     assert python("-c", code, cwd=ROOT).stdout.split("\n")[:4] == ["16 275 30", "16 197 15", "16 459 95", "16 920 31"]
 
 
+def test_creation_validation_and_checksums_compile_for_a_tpu_too():
+    code = """
+from train_tpu_jax import *
+c = resolve(Config(preset="smoke", use_reasoning_layer=False, topology="v6e-4", dry_run=True, tensor_parallel_size=2))
+with Pod(c, topology=c.topology) as pod:
+    program = Program(c, plans(c, pod.chips)[0], pod.chips)
+    JaxState(program.state_like, type("Feed", (), {"like": program.ids_like}), {}, pod)
+    print("all-gather" in program.compile_create().as_text(), "splash_mha_fwd" in program.compile_losses().as_text())
+"""
+    assert python("-c", code, cwd=ROOT).stdout.endswith("False True\n")
+
+
 def test_a_step_that_the_compiler_refuses_is_shown_a_layout_that_it_accepts():
     flags = "--preset smoke --no_use_reasoning_layer --max_seq_length 65536 --no_use_flash_attention --batch_size 2"
     done = python(ROOT / SCRIPT, "--dry_run", "--topology", "v5e-4", *flags.split(), status=2)
