@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint venv
+.PHONY: demo test lint venv venv-tpu
 
 demo: venv
 	$(BIN)/python train_gpt2_muon.py --preset cpu
@@ -21,4 +21,12 @@ venv: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements.txt
+	touch $@
+
+# A second environment with no torch and with the TPU compiler (Linux on x86-64). Tests that need it skip without it.
+venv-tpu: .venv-tpu/installed
+
+.venv-tpu/installed: requirements-tpu.txt
+	test -x .venv-tpu/bin/pip || $(PYTHON) -m venv .venv-tpu
+	.venv-tpu/bin/pip install --quiet -r requirements-tpu.txt
 	touch $@

@@ -10,7 +10,8 @@ USAGE = """\
 trainsheet SCRIPT [--flag value ...]   run a script or tool (also: torchrun -m trainsheet SCRIPT ...)
 trainsheet new SCRIPT FOLDER           copy a script, with common/ and data/, into a folder to hack on
 """
-EXTRAS = {"torch": "torch", "jax": "jax", "flax": "jax", "optax": "jax", "orbax": "jax"}  # module -> what installs it
+# A missing module, and the extra that installs it.
+EXTRAS = {"torch": "torch", "jax": "jax", "flax": "jax", "optax": "jax", "orbax": "jax", "transformers": "lora"}
 
 
 def scripts() -> dict[str, Path]:
