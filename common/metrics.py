@@ -59,7 +59,7 @@ def draw_losses(rows: list[Row], title: str, path: Path) -> None:
     axes = figure.subplots()
     for key, label, style in (
         ("loss", "training", {"lw": 1, "alpha": 0.7}),
-        ("val_loss", "validation", {"marker": "o"}),
+        ("val_loss", "validation", {"marker": "o", "linestyle": ":"}),
     ):
         if points := [(row["step"], row[key]) for row in rows if row.get(key) is not None]:
             axes.plot(*zip(*points, strict=True), label=f"{label} (last {points[-1][1]:.4f})", **style)
