@@ -175,7 +175,8 @@ class OrbaxCheckpoints(Checkpoints):
         kept += [policies.EveryNSteps(keep_every)] if keep_every else []
         options = ocp.CheckpointManagerOptions(
             preservation_policy=policies.AnyPreservationPolicy(kept), step_prefix="step", step_format_fixed_length=8,
-            async_options=ocp.AsyncOptions(timeout_secs=SAVE_TIMEOUT_S), lightweight_initialize=True, save_root_metadata=False,
+            async_options=ocp.AsyncOptions(timeout_secs=SAVE_TIMEOUT_S), lightweight_initialize=True,
+            save_root_metadata=False,
         )  # fmt: skip
         handlers = {"arrays": ocp.StandardCheckpointHandler(), "notes": ocp.JsonCheckpointHandler(MANIFEST)}
         with storing(root):
