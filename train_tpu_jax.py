@@ -414,7 +414,7 @@ def stacked_blocks(c: Config, count: int, F: int, rngs: nnx.Rngs) -> Block:
 class Llama(nnx.Module):
     def __init__(self, c: Config, rngs: nnx.Rngs) -> None:
         d, V, R = c.hidden_size, padded_vocabulary(c), c.num_reasoning_layers
-        self.vocab_size, self.rope_scale = c.vocab_size, c.rope_scaling_factor
+        self.vocab_size, self.rope_scale = c.vocab_size or V, c.rope_scaling_factor
         self.embedding = matrix(rngs, (V, d), "tensor", WIDTH)
         self.head = matrix(rngs, (d, V), WIDTH, "tensor")
         self.blocks = stacked_blocks(c, c.num_hidden_layers, c.intermediate_size, rngs)
@@ -607,7 +607,7 @@ class Program:
 
     def compile_create(self) -> Any:
         """It runs once, and on a CPU optimising its random generators would take longer than all else."""
-        options = None if self.chips.tpu else {"xla_backend_optimization_level": 0}
+        options: Any = None if self.chips.tpu else {"xla_backend_optimization_level": 0}
         return jax.jit(self.create, out_shardings=self.shardings).lower().compile(options)
 
 
@@ -894,7 +894,8 @@ def main(config: Config) -> Path | None:
         fixed = [*SHAPE, "vocab_size", "rope_scaling_factor", "max_seq_length", "global_batch_size", "seed"]
         fixed += ["optimizer"] + ["streaming_buffer_size"] * bool(text)
         identity = {f"--{name}": getattr(c, name) for name in fixed} | {"--use_streaming": bool(text)} | data.identity
-        with PodRun(c, pod, __file__, identity, saving_optional=not (c.out_dir or c.data or other)) as run:
+        run = PodRun(c, pod, __file__, identity, saving_optional=not (c.out_dir or c.data or other))
+        with run:
             if data.tokenizer and pod.rank == 0:
                 data.tokenizer.save(run.dir / "tokenizer")
             state = JaxState(program.state_like, Feed(source, markers, program.ids_like, pod), identity, pod)

@@ -99,13 +99,14 @@ class JaxState:
         return notes
 
 
-def _set_aside(folder: epath.Path) -> None:
-    with storing(folder):
-        store, path = fsspec.url_to_fs(str(folder), use_listings_cache=False)
-        kept = f"{path}.damaged"
-        while store.exists(kept):
-            kept += ".damaged"
-        store.mv(path, kept, recursive=True)
+def _set_aside(folders: list[epath.Path]) -> None:
+    for folder in folders:
+        with storing(folder):
+            store, path = fsspec.url_to_fs(str(folder), use_listings_cache=False)
+            kept = f"{path}.damaged"
+            while store.exists(kept):
+                kept += ".damaged"
+            store.mv(path, kept, recursive=True)
 
 
 def load_newest(
@@ -135,7 +136,7 @@ def load_newest(
     for damaged, why in faults.items():
         warn(f"passing over the damaged checkpoint {damaged}: {why}; it is kept" + " as *.damaged" * set_aside)
     if set_aside:
-        state.world.first(lambda: [_set_aside(damaged) for damaged in faults])
+        state.world.first(lambda: _set_aside(list(faults)))
         for store in list(fsspec.get_filesystem_class("gs")._cache.values()) if "://" in str(folder) else []:
             store.invalidate_cache()  # Orbax's client would go on listing what was moved
     return folder, notes

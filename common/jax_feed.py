@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -17,9 +17,11 @@ Positions = dict[str, list[int]]  # by row: where a source that cannot seek stan
 
 
 class Batch(NamedTuple):
-    inputs: jax.Array
-    targets: jax.Array
-    segments: jax.Array  # equal within a document
+    """Arrays, or their shapes and shardings while a step is compiled."""
+
+    inputs: Any
+    targets: Any
+    segments: Any  # equal within a document
 
 
 class Source(Protocol):

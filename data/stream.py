@@ -147,7 +147,8 @@ class Lanes:
 
     def _windows(self, row: int, position: list[int]) -> Iterator[tuple[np.ndarray, list[int]]]:
         """Each window with the position of its last token, which is the first of the next."""
-        at, held, count = position[-1], [], 0
+        held: list[np.ndarray] = []
+        at, count = position[-1], 0
         for place, ids in self.blocks(row, *position[:-1]):
             at = min(at, len(ids))  # a mended file may have a shorter block here
             while (end := at + self.seq_len + 1 - count) <= len(ids):
