@@ -26,7 +26,7 @@ def python(*arguments, status=0, cwd=None):
 
 def test_without_torch_the_defaults_train_on_real_text(tmp_path):
     python("-c", "import torch", status=1)
-    said = python(ROOT / SCRIPT, "--stop_at", 10, cwd=tmp_path).stdout
+    said = python(ROOT / SCRIPT, "--stop_at", 20, cwd=tmp_path).stdout
     (run,) = tmp_path.glob("runs/*")
     assert "preset: cpu" in said and "docstrings of Python's standard library" in said
     assert json.loads((run / "config.json").read_text())["typed"] == ["stop_at"]
