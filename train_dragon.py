@@ -8,12 +8,17 @@ On Tiny Shakespeare the smoke run ends below 4.2 bits per byte with any letter a
 
     w t C      local attention: grouped-query, tensor-product, compressed convolutional
     c          global compressed convolutional attention
-    f T A      differential attention: plain, tensor-product, latent       v V   its second version: plain, tensor-product
+    f T A      differential attention: plain, tensor-product, latent
+    v V        its second version: plain, tensor-product
     n s m b    sparse attention: native, DeepSeek, dynamic mask, mixture of blocks
-    g k        Gated DeltaNet, Kimi delta attention                        2 3 M   Mamba-2, Mamba-3, Mamba-3 MIMO
+    g k        Gated DeltaNet, Kimi delta attention
+    2 3 M      Mamba-2, Mamba-3, Mamba-3 MIMO
     l r d      `g` side by side with: `w`, `w` on the previous layer's keys and values, differential attention
 
 docs/dragon.md has the formulas, names the papers and shows how to add a letter.
+
+Shapes: B rows, T time, D model width, H heads, K key width, V value width, G groups of heads, R rank, E experts,
+N chunks of C tokens. A matrix is m x n, out x in. u is a sublayer's normed input.
 """
 
 import json
@@ -30,33 +35,12 @@ from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
-import numpy as np
-import torch
-import torch.distributed as dist
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-
-from common import checkpoints
-from common.batches import IGNORE, Batches, check_divides, validation_batches
 from common.console import UserError, launch, say, warn
 from common.coord_check import CoordCheck, CoordCheckFlags
-from common.devices import LossScale, Machine, pick_device
-from common.files import read_json, replacing, writing
 from common.flags import parse
-from common.folder import public
-from common.metrics import read_rows
-from common.run import Run, show_flags
-from common.schedules import wsd
-from common.state import TorchState, load_weights
-from data.corpus import Corpus
-from data.corpus import load as load_corpus
 from data.flags import TextFlags
 
-# B rows, T time, D model width, H heads, K key width, V value width, G groups of heads, R rank, E experts,
-# N chunks of C tokens. A matrix is m x n, out x in. u is a sublayer's normed input.
-
-# ---- Config and presets
+# ---- Config and presets ----
 
 
 @dataclass(kw_only=True)
@@ -85,7 +69,7 @@ class Config(CoordCheckFlags, TextFlags):
     load_sched: bool = True
     """With --resume_from: keep the schedule. false: warm up and down anew over the remaining steps."""
     start_from_dir: str | None = None
-    """Begin a new run at step 0 from the weights and model flags of this run folder or checkpoint."""
+    """Begin a new run at step 0 from the weights and model flags of this run, checkpoint or export."""
     # -- Logs and checkpoints
     val_every: int = 125
     save_every: int = 1000
@@ -466,6 +450,10 @@ class Config(CoordCheckFlags, TextFlags):
     def parametrization(self) -> str:
         return "u-muP" if self.use_uscaling else "Complete(d)-P" if self.use_completed_p else "standard"
 
+    def settled(self, name: str) -> bool:
+        """Typed, or taken from an earlier run."""
+        return self.typed(name) or name in self.chosen
+
     def has(self, letters: str) -> bool:
         return any(letter in self.layers_config for letter in letters)
 
@@ -499,6 +487,29 @@ PRESETS: dict[str, dict[str, Any]] = {
     "reference": dict(d_model=1024),
 }  # fmt: skip
 
+if __name__ == "__main__":
+    typed_config = parse(Config, __doc__)  # answers --help and a mistyped flag before the slow imports
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from common import checkpoints
+from common.batches import IGNORE, Batches, check_divides, validation_batches
+from common.devices import LossScale, Machine, pick_device
+from common.files import read_json, replacing, writing
+from common.folder import FORMAT, public
+from common.metrics import read_rows
+from common.run import Run, show_flags
+from common.schedules import wsd
+from common.state import TorchState, load_weights
+from common.weights import Weights
+from data.corpus import Corpus
+from data.corpus import load as load_corpus
+
 
 def refuse(condition: object, message: str) -> None:
     if condition:
@@ -510,14 +521,16 @@ def divide(whole: int, part: int, what: str, by: str) -> int:
     return whole // part
 
 
-def resolve(cfg: Config, **defaults: Any) -> None:
+def resolve(cfg: Config) -> None:
     """Give each untyped flag its value, and refuse what cannot work. The layers check their own shapes."""
-    preset = PRESETS[cfg.preset or "reference"] | defaults
+    preset = PRESETS[cfg.preset or "reference"]
     cfg.fill(**preset)
+    if cfg.vocab_size is None:  # until `main` has seen the data
+        cfg.fill(vocab_size=50257 if preset is PRESETS["reference"] else 261)
     check_ranges(cfg)
 
     def chosen(name: str) -> int:  # a size typed as 0 asks for the default
-        return (getattr(cfg, name) or 0) if cfg.typed(name) else 0
+        return (getattr(cfg, name) or 0) if cfg.settled(name) else 0
 
     def derive(**sizes: int) -> None:
         cfg.fill(**sizes)
@@ -547,15 +560,17 @@ def resolve(cfg: Config, **defaults: Any) -> None:
 
     up, down = ramps(cfg, cfg.steps)
     default(warmup_iters=up, warmdown_iters=down)
-    rate = {"adamh": 0.01, "ademamixh": 0.01, "splus": 0.2}.get(cfg.optim, 1e-3)
+    # The smoke run is so short that it needs larger steps, from larger weights, to learn anything.
+    adam_rate, std = (8e-3, 0.06) if cfg.preset == "smoke" else (1e-3, 0.006)
+    rate = {"adamh": 0.01, "ademamixh": 0.01, "splus": 0.2}.get(cfg.optim, adam_rate)
     if cfg.use_uscaling:
-        rate = 0.06 if cfg.optim in MUON else 0.25
+        rate, std = 0.06 if cfg.optim in MUON else 0.25, 1.0
     default(learning_rate=rate / 5 if cfg.optim == "muon_modded" else rate)
     rate = cfg.learning_rate or 0.0
-    companion = 1e-3 if cfg.optim in (*HYPERBALL, "splus") else rate
+    companion = adam_rate if cfg.optim in (*HYPERBALL, "splus") else rate
     default(learning_rate_scalar=companion, learning_rate_embed=companion, learning_rate_expert=rate)
     default(learning_rate_head=companion if cfg.optim == "splus" else rate)
-    default(init_std=1.0 if cfg.use_uscaling else cfg.size("base_width") ** -0.5 if cfg.optim in HYPERBALL else 0.006)
+    default(init_std=cfg.size("base_width") ** -0.5 if cfg.optim in HYPERBALL else std)
     check_combinations(cfg)
 
 
@@ -733,7 +748,7 @@ def warn_about_idle_flags(cfg: Config) -> None:
             warned.update(names.split())
 
 
-# ---- Parameters and small layers
+# ---- Parameters and small layers ----
 
 Init = float | Callable[[Tensor], object]  # a constant, or a function that fills a tensor in place
 
@@ -1049,7 +1064,7 @@ class DataRotation(nn.Module):
         return angles
 
 
-# ---- Kernels: attention, two scans and the experts' matmul, each beside its plain twin
+# ---- Kernels: attention, two scans and the experts' matmul, each beside its plain twin ----
 
 BLOCK = 128  # queries that attend together
 CHUNK = 64  # tokens that a scan takes together
@@ -1277,7 +1292,7 @@ def expert_matmul_plain(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     return torch.cat([F.linear(rows, matrix) for rows, matrix in zip(x.split(counts.tolist()), weight, strict=True)])
 
 
-# ---- Mixers
+# ---- Mixers ----
 
 
 class Mixer(nn.Module):
@@ -1290,7 +1305,7 @@ class Mixer(nn.Module):
 class Finish(nn.Module):
     """The end of a mixer: its gate and its head norm. `paper` is the letter whose own gate --legacy_gate picks."""
 
-    def __init__(self, cfg: Config, heads: int, width: int, gated: bool, paper: str = "", postgate: bool = False):
+    def __init__(self, cfg: Config, heads: int, width: int, gated: bool, paper: str = "", postgate: bool = False) -> None:
         super().__init__()
         D, legacy = cfg.d_model, cfg.legacy_gate and bool(paper)
         form = cfg.gate_type if not legacy or (paper == "k" and cfg.gate_type == "kimi") else "elementwise"
@@ -1793,7 +1808,7 @@ class MixerLayer(nn.Module):
         return self.out(sum(others, y) * self.factor if others else y)
 
 
-# ---- MLP and mixture of experts
+# ---- MLP and mixture of experts ----
 
 LINK = 16  # channels that --mlp_linking passes on
 ROUTER_WIDTH = 256
@@ -1921,7 +1936,7 @@ def make_mlp(cfg: Config, i: int) -> nn.Module:
     return MLP(cfg, mlp_kind(cfg, i), int(cfg.mlp_expand * cfg.d_model), None, links)
 
 
-# ---- Residual streams, blocks and the model
+# ---- Residual streams, blocks and the model ----
 
 Sublayer = Callable[[Tensor], Tensor]  # from the normed input to the output
 
@@ -2105,10 +2120,10 @@ def make_ngrams(cfg: Config) -> Iterator[NGram]:
 LOSS_PIECE = 2**26  # logits that --fused_loss_computation holds at a time
 
 
-def summed_cross_entropy(h: Tensor, head: Tensor, targets: Tensor, vocab_size: int | None) -> Tensor:
+def cross_entropy(h: Tensor, head: Tensor, targets: Tensor, vocab_size: int | None) -> Tensor:
     """h is (tokens, D). Each token's one distribution is scored against all of its targets (tokens, patch)."""
     log_p = wide(F.linear(h, head)[:, :vocab_size]).log_softmax(-1)
-    return -log_p.gather(1, targets.clamp(min=0)).masked_fill(targets == IGNORE, 0).sum()
+    return -log_p.gather(1, targets.clamp(min=0)).masked_fill(targets == IGNORE, 0)
 
 
 class Dragon(nn.Module):
@@ -2135,7 +2150,7 @@ class Dragon(nn.Module):
         self.gradient_factor = n**0.5 if cfg.use_uscaling and not cfg.normalize_lm_head else 1.0
         self.window = nn.Buffer(torch.tensor(window_at(cfg, 0)))  # of all attention; 0 is unbounded
         self.fast: frozenset[str] = frozenset()
-        self.cross_entropy = summed_cross_entropy
+        self.cross_entropy = cross_entropy
 
         values = [m.v_heads for m in self.modules() if isinstance(m, Attention) and m.resformer]
         refuse(
@@ -2187,7 +2202,7 @@ class Dragon(nn.Module):
         return self.final_norm(x if self.leave is None else self.leave(x, ctx))
 
     def forward(self, ids: Tensor, targets: Tensor | None = None, patch: int = 1) -> Any:
-        """Logits (B, T, vocabulary); or, with targets, the cross-entropy and the geo loss, each summed over them."""
+        """Logits (B, T, vocabulary); or, with targets, each one's cross-entropy and the sum of their geo losses."""
         cfg, features = self.cfg, self.features(ids, patch)
         h, rows = self.reduce(features), self.embedding if self.lm_head is None else self.lm_head
         if self.temperature is not None:
@@ -2203,18 +2218,18 @@ class Dragon(nn.Module):
             wanted = F.embedding(targets.clamp(min=0), table).unflatten(1, (-1, patch))  # (B, T, patch, D)
             angles = 1 - F.cosine_similarity(source[:, :, None], wanted, dim=-1)
             geo = (angles.flatten(1) * (targets != IGNORE)).sum()
-        h, targets = h.flatten(0, 1), targets.reshape(-1, patch)
+        h, by_position = h.flatten(0, 1), targets.reshape(-1, patch)
         if not cfg.fused_loss_computation:
-            return self.cross_entropy(h, head, targets, cfg.size("vocab_size")), geo
+            return self.cross_entropy(h, head, by_position, cfg.vocab_size).view(targets.shape), geo
         size = max(1, LOSS_PIECE // len(head))
         losses = [
             checkpoint(self.cross_entropy, piece, head, wanted, cfg.vocab_size, use_reentrant=False)
-            for piece, wanted in zip(h.split(size), targets.split(size), strict=True)
+            for piece, wanted in zip(h.split(size), by_position.split(size), strict=True)
         ]
-        return torch.stack(losses).sum(), geo
+        return torch.cat(losses).view(targets.shape), geo
 
 
-# ---- Parametrisation: standard, u-muP or Complete(d)-P
+# ---- Parametrisation: standard, u-muP or Complete(d)-P ----
 
 
 class Rule(NamedTuple):
@@ -2363,7 +2378,7 @@ def build_model(cfg: Config) -> Dragon:
     return model
 
 
-# ---- Optimizers
+# ---- Optimizers ----
 
 SPAM_RESTART, SPAM_RAMP, SPAM_GRACE, SPAM_SPIKE = 500, 150, 20, 5000
 STABLE_SPAM_RESTART = 1000
@@ -2627,12 +2642,12 @@ def balance_experts(model: Dragon, rate: float) -> dict[str, float]:
     return {f"moe_entropy_{i}": entropy for i, entropy in zip(layers, entropies.tolist(), strict=True)}
 
 
-# ---- Schedules: each is a function of the steps done
+# ---- Schedules: each is a function of the steps done ----
 
 
 def ramps(cfg: Config, steps: int) -> tuple[int, int]:
     """Steps of warm-up and of warm-down in a schedule of so many steps. A typed one shortens the other."""
-    up, down = (getattr(cfg, name) if cfg.typed(name) else None for name in ("warmup_iters", "warmdown_iters"))
+    up, down = (getattr(cfg, name) if cfg.settled(name) else None for name in ("warmup_iters", "warmdown_iters"))
     up = max(0, min(200, steps // 5, steps - (down or 0))) if up is None else up
     down = max(0, min(steps // 5, steps - up)) if down is None else down
     refuse(up + down > steps, f"--warmup_iters {up} and --warmdown_iters {down} exceed the {steps} steps; shorten one")
@@ -2657,7 +2672,7 @@ def geo_weight_at(cfg: Config, step: int) -> float:
     return cfg.geo_loss_coeff * min(1, rise, fall) if since >= 0 else 0.0
 
 
-# ---- Evaluation and inspection
+# ---- Evaluation and inspection ----
 
 
 @torch.no_grad()
@@ -2665,30 +2680,22 @@ def validate(model: Dragon, corpus: Corpus, machine: Machine) -> dict[str, float
     """The loss on the first --val_iterations global batches, token by token; with patches, patch by patch too."""
     cfg, rows = model.cfg, model.cfg.size("device_batch_size")
     tokens = corpus.val[: cfg.val_iterations * cfg.batch_size * cfg.sequence_length + 1]
-    sums = torch.zeros(6, dtype=torch.float64)  # nats and targets; nats and bytes of text; nats and targets by patch
 
-    def nats(inputs: np.ndarray, targets: np.ndarray, patch: int = 1) -> float:
+    def score(inputs: np.ndarray, targets: np.ndarray, patch: int = 1) -> Tensor:
         with machine.autocast():
-            return model(*(torch.from_numpy(x).long().to(machine.device) for x in (inputs, targets)), patch)[0].item()
+            losses, _ = model(*(torch.from_numpy(x).to(machine.device) for x in (inputs, targets)), patch)
+        return torch.from_numpy(corpus.score(inputs, targets, losses.cpu().numpy()))
 
-    for inputs, targets in validation_batches(tokens, cfg.sequence_length, rows, machine):
-        sums[:2] += torch.tensor([total := nats(inputs, targets), (targets != IGNORE).sum()], dtype=sums.dtype)
-        if corpus.tokenizer and corpus.exact_bytes:
-            counts = corpus.tokenizer.byte_counts(inputs, targets)
-            # Special tokens stand for no text. A sharded model needs every rank in every pass.
-            if machine.highest(int(((counts < 0) & (targets != IGNORE)).any())):
-                total = nats(inputs, np.where(counts < 0, IGNORE, targets))
-            sums[2:4] += torch.tensor([total, counts.clip(0).sum()], dtype=sums.dtype)
+    def total(scores: Iterator[Tensor]) -> dict[str, float]:
+        return corpus.validation_row(machine.sum(torch.stack(list(scores)).sum(0)).numpy())
+
+    row = total(score(*batch) for batch in validation_batches(tokens, cfg.sequence_length, rows, machine))
     if (K := cfg.patch) > 1 and len(tokens) >= 2 * K:
         end = len(tokens) // K * K  # a patch's targets lie K tokens on, which is K - 1 more than these batches give
         views = tokens[: end - K + 1], tokens[K - 1 : end]
-        for (inputs, _), (_, targets) in zip(
-            *(validation_batches(view, K * cfg.sequence_length, rows, machine) for view in views), strict=True
-        ):
-            sums[4:] += torch.tensor([nats(inputs, targets, K), (targets != IGNORE).sum()], dtype=sums.dtype)
-    units = {"val_loss": 1.0, "val_bpb": math.log(2), "val_patch_loss": 1.0}
-    pairs = zip(units.items(), machine.sum(sums).view(3, 2).tolist(), strict=True)
-    return {name: total / count / unit for (name, unit), (total, count) in pairs if count}
+        pairs = zip(*(validation_batches(view, K * cfg.sequence_length, rows, machine) for view in views), strict=True)
+        row["val_patch_loss"] = total(score(inputs, targets, K) for (inputs, _), (_, targets) in pairs)["val_loss"]
+    return row
 
 
 @torch.no_grad()
@@ -2733,31 +2740,29 @@ def start_coord_check(model: Dragon, batches: Batches, machine: Machine) -> Coor
     return CoordCheck(cfg, machine, model, matrices, blocks, probe, run, cfg.run_name)
 
 
-# ---- Setting up: earlier runs, data, kernels and sharding
+# ---- Setting up: earlier runs, data, kernels and sharding ----
 
 # What --load_arg_from_config leaves behind: where a launch starts, ends, runs and writes.
 LAUNCH_FLAGS = (
     "out_dir log_dir run_name wandb_name resume_from start_from_dir load_arg_from_config load_optim load_sched "
     "stop_at dry_run device precision parallel device_batch_size"
 )
-TOKENIZER = "tokenizer (hash)"
 
 
 def run_folder_of(source: str) -> Path | None:
-    """The run that a run folder, its checkpoints/ or one checkpoint belongs to."""
+    """The run that a run folder, its checkpoints/, one checkpoint or its export/ belongs to."""
     path = Path(source).expanduser().resolve()
-    depth = 0 if (path / "config.json").exists() else 1 if path.name == "checkpoints" else 2
-    folder = [path, *path.parents, path, path][depth]
-    ours = (folder / "config.json").exists() and (depth < 2 or path.parent.name == "checkpoints")
-    return folder if ours else None
+    inside = {"checkpoints": path.parent, "export": path.parent}.get(path.name, path)
+    folder = path.parent.parent if path.parent.name == "checkpoints" else inside
+    return folder if (folder / "config.json").exists() and (folder / "source").is_dir() else None
 
 
 def has_checkpoint(cfg: Config) -> bool:
     return bool(cfg.out_dir and checkpoints.listed(Path(cfg.out_dir).expanduser() / "checkpoints"))
 
 
-def earlier_record(cfg: Config) -> dict[str, Any]:
-    """Settle the run folder. Returns the config.json of the run that this one resumes or starts from, if any."""
+def earlier_run(cfg: Config) -> Path | None:
+    """Settle the run folder. Returns the run that this one resumes or starts from, if any."""
     source = cfg.resume_from or cfg.start_from_dir
     folder = run_folder_of(source) if source else None
     if cfg.out_dir:
@@ -2772,55 +2777,53 @@ def earlier_record(cfg: Config) -> dict[str, Any]:
         folder = here
     elif source:
         flag = "--resume_from" if cfg.resume_from else "--start_from_dir"
-        refuse(not Path(source).expanduser().is_dir(), f"{flag} {source} is no folder; name a run or a checkpoint")
+        path = Path(source).expanduser()
+        saved = (
+            path.is_file()
+            or any(path.glob("*.safetensors"))
+            or any(map(checkpoints.listed, (path, path / "checkpoints")))
+        )
+        refuse(not saved, f"{flag} {source} holds no checkpoint; name a run folder or one of its checkpoints")
     refuse(
         cfg.resume_from and cfg.load_arg_from_config and not folder,
         f"--load_arg_from_config: no run's config.json lies with {source}; type the flags instead",
     )
-    record = read_json(folder / "config.json", 1) if folder else {}
-    refuse(record and "layers_config" not in record.get("flags", {}), f"{folder} is not a run of this script")
-    return record
+    return folder
 
 
 def settle(cfg: Config) -> Corpus:
     """Resolve every flag, from an earlier run, the hardware and the data, and load that data."""
-    record = earlier_record(cfg)
-    names = [*MODEL_FLAGS, "tokenizer"] if cfg.start_from_dir else []
+    earlier = earlier_run(cfg)
+    record = read_json(earlier / "config.json", FORMAT) if earlier else {}
+    refuse(record and "layers_config" not in record.get("flags", {}), f"{earlier} is not a run of this script")
+    names = [*MODEL_FLAGS, "vocab_size"] if cfg.start_from_dir else []
     if cfg.resume_from and cfg.load_arg_from_config:
         names = [name for name in FLAGS if name not in LAUNCH_FLAGS.split()]
-    inherited = {
-        name: tuple(value) if isinstance(value, list) else value
-        for name, value in record.get("flags", {}).items()
-        if name in names and not cfg.typed(name)
-    }
-    cfg.fill(**inherited)
+    inherited = {name: value for name, value in record.get("flags", {}).items() if name in names}
+    cfg.choose(**{name: tuple(value) if isinstance(value, list) else value for name, value in inherited.items()})
     if cfg.preset is None:
         cuda = pick_device(cfg.device).type == "cuda"
         cfg.fill(preset="reference" if cuda else "cpu")
         say(f"preset: {cfg.preset}, as there is {'a' if cuda else 'no'} CUDA device (--preset picks another)")
     if cfg.dataset_type == "mg":
         cfg.fill(token_dtype="uint32")
-
-    def resolve_around_inherited(**sizes: int) -> None:  # they count as typed here, but draw no warning later
-        cfg.untyped = {name: value for name, value in cfg.untyped.items() if name not in inherited}
-        resolve(cfg, **sizes)
-        cfg.untyped |= inherited
-
-    resolve_around_inherited()
-    corpus = load_corpus(cfg, "gpt2" if cfg.preset == "reference" else "bytes")
+    stated_vocabulary = cfg.vocab_size
+    resolve(cfg)  # bad flags are refused before any data is read
+    cfg.fill(vocab_size=stated_vocabulary)
+    tokenizer = str(earlier / "tokenizer") if earlier and (earlier / "tokenizer").exists() else None
+    corpus = load_corpus(cfg, "gpt2" if cfg.preset == "reference" else "bytes", tokenizer)
     vocab_size, row_tokens = corpus.vocab_size, cfg.sequence_length * cfg.patch
-    if corpus.is_builtin:
-        fixed = cfg.typed("batch_size") or "batch_size" in inherited
-        rows = cfg.batch_size if fixed else corpus.shrunk(cfg.batch_size, row_tokens)
+    if corpus.is_builtin and cfg.dry_run and cfg.preset == "reference" and cfg.typed("preset"):
+        vocab_size = cfg.vocab_size or (vocab_size if cfg.tokenizer else 50257)
+        say("dry run: shown at full size, as on real data; a run on this corpus would be smaller")
+    elif corpus.is_builtin:
         ranks = int(os.environ.get("WORLD_SIZE", 1))
-        rows = rows if fixed else -(-rows // ranks) * ranks
-        steps = min(cfg.steps, corpus.few_passes(rows * row_tokens))
-        if cfg.dry_run and cfg.preset == "reference" and cfg.typed("preset"):
-            vocab_size = cfg.vocab_size or (vocab_size if cfg.tokenizer else 50257)
-            say("dry run: at full size, as on real data; a run on this corpus would shrink its vocabulary too")
-        else:
-            resolve_around_inherited(batch_size=rows, steps=steps)
-    cfg.fill(vocab_size=vocab_size)
+        if not cfg.settled("batch_size"):
+            cfg.choose(batch_size=-(-corpus.shrunk(cfg.batch_size, row_tokens) // ranks) * ranks)
+        if not cfg.settled("steps"):
+            cfg.choose(steps=min(cfg.steps, corpus.few_passes(cfg.batch_tokens)))
+    cfg.choose(vocab_size=vocab_size)
+    resolve(cfg)
     if cfg.bos_id is None:
         gpt2 = 50256 if vocab_size in range(50257, 50305) else None
         cfg.fill(bos_id=corpus.tokenizer.separator if corpus.tokenizer else gpt2)
@@ -2833,16 +2836,16 @@ def settle(cfg: Config) -> Corpus:
         wanted = {"hf": ("llm.c",), "mg": ("Megatron", "headerless")}[cfg.dataset_type]
         refuse(
             not all(kind.startswith(wanted) for kind in corpus.kinds),
-            f"--dataset_type {cfg.dataset_type} means {wanted[0]} shards, but --data is {', '.join(sorted(corpus.kinds))}; "
-            "leave the flag out",
+            f"--dataset_type {cfg.dataset_type} means {wanted[0]} shards, but --data is "
+            f"{', '.join(sorted(corpus.kinds))}; leave the flag out",
         )
-    if record and not has_checkpoint(cfg):  # else the run folder makes this check
-        check_against_source(cfg, corpus, record)
+    if cfg.resume_from and record and not has_checkpoint(cfg):  # else the run folder makes this check
+        check_branch(cfg, corpus, record["identity"])
     cfg.check_run_flags()
     cfg.check_coord_flags()
     warn_about_idle_flags(cfg)
-    for name in {"warmup_iters", "warmdown_iters"} & set(inherited) & set(record.get("typed", ())):
-        del cfg.untyped[name]  # a schedule that starts anew keeps the lengths that the user once chose
+    # A schedule that starts anew keeps only the lengths that a user once typed.
+    cfg.chosen -= {"warmup_iters", "warmdown_iters"} - set(record.get("typed", ()))
     return corpus
 
 
@@ -2851,17 +2854,13 @@ def identity_of(cfg: Config, corpus: Corpus) -> dict[str, Any]:
     return public(flags | corpus.identity)
 
 
-def check_against_source(cfg: Config, corpus: Corpus, record: dict[str, Any]) -> None:
-    """A branch keeps its source's model and tokenizer; a new run from its weights keeps the tokenizer."""
-    source, old = cfg.resume_from or cfg.start_from_dir, record["identity"]
+def check_branch(cfg: Config, corpus: Corpus, old: dict[str, Any]) -> None:
+    """A branch keeps its source's model, but may go on with other data."""
     for key, value in identity_of(cfg, corpus).items():
         if old.get(key, value) != value:
-            difference = f"{key} is {old[key]} in {source} and {value} here"
-            if key == TOKENIZER and old[key] and value:
-                raise UserError(f"{difference}; pass the --tokenizer that it was trained with")
-            if cfg.resume_from:
-                refuse(key.startswith("--"), f"{difference}; type its flags, or add --load_arg_from_config")
-                warn(f"branching onto other data: {difference}")
+            difference = f"{key} is {old[key]} in {cfg.resume_from} and {value} here"
+            refuse(key.startswith("--"), f"{difference}; type that run's flags, or add --load_arg_from_config")
+            warn(f"branching onto other data: {difference}")
 
 
 class FreshOptimizerState(TorchState):
@@ -2873,7 +2872,7 @@ class FreshOptimizerState(TorchState):
 
 def resume(run: Run, cfg: Config, machine: Machine, model: Dragon, optimizer: Optimizer, scale: LossScale) -> None:
     """Continue from the run folder's newest checkpoint; failing that, from --resume_from or --start_from_dir."""
-    named, start = cfg.resume_from or cfg.start_from_dir, None
+    named, start = cfg.resume_from, None
     if named and not run.checkpoint:
         start = Path(machine.first(lambda: str(checkpoints.find(Path(named).expanduser()))))
     elif named and run.checkpoint and Path(named).name.startswith("step_") and Path(named).name != run.checkpoint.name:
@@ -2884,17 +2883,17 @@ def resume(run: Run, cfg: Config, machine: Machine, model: Dragon, optimizer: Op
     resets = bool(cfg.resume_from) and not (cfg.load_optim and cfg.load_sched) and not done
     if done:
         say("--load_optim and --load_sched have acted in this run already, so it resumes as it stood")
-    fresh = (resets and not cfg.load_optim) or bool(start and cfg.start_from_dir)
-    if start and cfg.start_from_dir:
-        load_weights(model, start)
-        say(f"starting from the weights of {start}")
+    fresh = resets and not cfg.load_optim
+    if cfg.start_from_dir and not run.checkpoint:
+        Weights(cfg.start_from_dir, "--start_from_dir").load_into(model)
+        optimizer.restart()
     extra = {f"optimizer/{name}": tensor for name, tensor in optimizer.tensors().items()} | {"loss_scale": scale.state}
     state = (FreshOptimizerState if fresh else TorchState)(machine, model, extra=extra)
-    run.resume(None if cfg.coord_check else state, start if cfg.resume_from else None)
+    run.resume(None if cfg.coord_check else state, start)
     if fresh:
         optimizer.restart()
     if resets:
-        run.notes |= {"reset": reset} | ({} if cfg.load_sched else {"schedule_origin": run.step})
+        run.notes |= {"reset": reset} | ({} if cfg.load_sched else {"schedule": [run.step, *ramps(cfg, cfg.steps - run.step)]})
     machine.first(lambda: drop_later_inspections(run))
     model.set_step(run.step)
 
@@ -2958,20 +2957,16 @@ def choose_kernels(model: Dragon, machine: Machine) -> frozenset[str]:
 
 def plan_parallelism(model: Dragon, machine: Machine) -> int:
     """Settle --parallel and --device_batch_size. Returns how many ranks share one copy of the model."""
-    cfg, ranks_here = model.cfg, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cfg, ranks_here = model.cfg, int(os.environ.get("LOCAL_WORLD_SIZE", machine.size))
     check_divides("--batch_size", cfg.batch_size, machine.size, "each rank takes as many rows")
     share, most = cfg.batch_size // machine.size, max(1, MICRO_BATCH_TOKENS // cfg.sequence_length)
     if cfg.device_batch_size is None:
         cfg.fill(device_batch_size=max(rows for rows in range(1, min(share, most) + 1) if share % rows == 0))
     state = Optimizer(cfg, dict(model.named_parameters()), rules_of(model)).tensors()  # without memory, like the model
     size = sum(2 * p.nbytes for p in model.parameters()) + sum(x.nbytes for x in state.values())
-    if machine.device.type == "cuda":
-        memory = torch.cuda.get_device_properties(machine.device).total_memory
-    else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // ranks_here
     if machine.size == 1:
         cfg.idle("parallel", "in a single process; launch with torchrun")
-    crowded = machine.highest(size > memory / 4)  # activations need the rest
+    crowded = machine.highest(int(size > machine.memory_bytes() / 4))  # activations need the rest
     shards = ranks_here if machine.size > 1 and (cfg.parallel == "fsdp" or (cfg.parallel == "auto" and crowded)) else 0
     refuse(len(set(machine.gather(shards))) > 1, "FSDP needs as many ranks on every machine; use --parallel ddp")
     layout = (
@@ -2979,8 +2974,11 @@ def plan_parallelism(model: Dragon, machine: Machine) -> int:
     )
     rows = min(share, cfg.size("device_batch_size"))
     say(f"parallel: {layout}; {cfg.batch_size} rows a step, as {-(-share // rows)} x {rows} on each rank")
-    say(
-        f"memory per device: {size / (shards or 1) / 1e9:.3g} GB of weights, gradients and optimizer state, plus activations"
+    size, memory = size / (shards or 1) / 1e9, machine.memory_bytes() / 1e9
+    say(f"memory per device: {size:.3g} GB of weights, gradients and optimizer state, plus activations")
+    refuse(
+        size > memory and not cfg.dry_run,
+        f"the model needs {size:.3g} GB on a device with {memory:.3g} GB; shard it over more ranks or lower --d_model",
     )
     return shards
 
@@ -3012,7 +3010,7 @@ def compile_blocks(model: Dragon) -> None:
     torch._dynamo.config.optimize_ddp = False
     for block in model.blocks:
         block.compute = torch.compile(block.compute, dynamic=model.cfg.compile_dynamic)  # type: ignore[arg-type,assignment]
-    model.cross_entropy = torch.compile(summed_cross_entropy, dynamic=model.cfg.compile_dynamic)
+    model.cross_entropy = torch.compile(cross_entropy, dynamic=model.cfg.compile_dynamic)
 
 
 def flops_per_token(model: Dragon) -> float:
@@ -3046,7 +3044,7 @@ def show_parameters(model: Dragon) -> None:
     say(f"model: {cfg.layers_config}, width {cfg.d_model}, {count:,} parameters, {cfg.parametrization} parametrisation")
 
 
-# ---- Training
+# ---- Training ----
 
 
 def accumulate(
@@ -3063,13 +3061,15 @@ def accumulate(
         # DDP decides in the forward pass whether to average.
         with trained.no_sync() if hasattr(trained, "no_sync") and not last else nullcontext():
             with machine.autocast():
-                cross_entropy, geo = trained(piece[:, :-K], piece[:, K:], K)
-            ((cross_entropy + geo_weight * geo) * (scale * model.gradient_factor / targets)).backward()
-        sums += torch.stack([cross_entropy, geo]).detach()
+                losses, geo = trained(piece[:, :-K], piece[:, K:], K)
+            ((losses.sum() + geo_weight * geo) * (scale * model.gradient_factor / targets)).backward()
+        sums += torch.stack([losses.sum(), geo]).detach()
     return machine.sum(sums) / (targets * machine.size)
 
 
-def main(cfg: Config) -> None:
+def main(cfg: Config) -> Path | None:
+    """Train, and return the run folder."""
+    cfg = replace(cfg)
     corpus = settle(cfg)
     model = Dragon(cfg)
     with Machine(cfg) as machine:
@@ -3079,7 +3079,7 @@ def main(cfg: Config) -> None:
         show_parameters(model)
         say(batches.describe(cfg.steps))
         if cfg.dry_run:
-            return
+            return None
         with Run(cfg, machine, __file__, identity_of(cfg, corpus)) as run:
             if corpus.tokenizer:
                 machine.first(partial(corpus.tokenizer.save, run.dir / "tokenizer"))
@@ -3092,47 +3092,54 @@ def main(cfg: Config) -> None:
             )
             machine.seed_ranks_apart()
             resume(run, cfg, machine, model, optimizer, scale)
-            origin = run.notes.get("schedule_origin", 0)
-            up, down = (
-                ramps(cfg, cfg.steps - origin) if origin else (cfg.size("warmup_iters"), cfg.size("warmdown_iters"))
-            )
-            if compiled := machine.should_compile(run.flops_per_token * cfg.batch_tokens * (run.last_step - run.step)):
+            if compiled := machine.should_compile(run.flops_per_token * cfg.batch_tokens * cfg.steps):
                 compile_blocks(model)
             if compiled or trained is not model:
                 # An untimed pass compiles, and lets DDP settle its buckets, whose order decides how sums round.
                 accumulate(model, trained, batches[0][: cfg.device_batch_size], machine, 1.0, 1.0)
                 model.zero_grad()
                 balance_experts(model, 0.0)
-            check = start_coord_check(model, batches, machine) if cfg.coord_check else None
-            if not check and run.step == 0 and cfg.val_every and run.validation_due():
-                run.log_validation(**validate(model, corpus, machine))
+            train(run, machine, model, trained, optimizer, scale, corpus, batches)
+        return run.dir
 
-            for step in run.steps():
-                schedule = wsd(step - 1 - origin, cfg.steps - origin, up, down, cfg.warmdown_type)
-                factor, row = scale.factor, {"slw_window": window_at(cfg, step - 1)} if window_at(cfg, 0) else {}
-                with run.clock():
-                    losses = accumulate(
-                        model, trained, batches[step - 1], machine, geo_weight_at(cfg, step - 1), factor
-                    )
-                    loss, geo_loss, grad_norm = torch.cat([losses, optimizer.gradient_norm()[None] / factor]).tolist()
-                sound = scale.accepts(step, loss, grad_norm)
-                if sound and cfg.inspect_every and step % cfg.inspect_every == 0:
-                    inspect(model, run, factor)
-                with check.update(step) if check else nullcontext(), run.clock():
-                    if sound:
-                        clip = min(1.0, cfg.grad_norm_clip / (grad_norm + 1e-6)) if cfg.grad_norm_clip else 1.0
-                        torch._foreach_mul_(optimizer.gradients(), clip / factor)
-                        optimizer.step(schedule)
-                    row |= balance_experts(model, cfg.moe_bias_update_rate if sound else 0.0)
-                    model.zero_grad()
-                    model.set_step(step)
-                    machine.synchronize()
-                row |= ({"geo_loss": geo_loss} if cfg.geo_loss_coeff else {}) | scale.metrics
-                rate = schedule * (cfg.learning_rate or 0.0)
-                run.log(cfg.batch_tokens, loss=loss, lr=rate, grad_norm=grad_norm, epoch=batches.epochs(step), **row)
-                if not check and run.validation_due():
-                    run.log_validation(**validate(model, corpus, machine))
+
+def train(
+    run: Run, machine: Machine, model: Dragon, trained: nn.Module, optimizer: Optimizer, scale: LossScale,
+    corpus: Corpus, batches: Batches,
+) -> None:  # fmt: skip
+    cfg = model.cfg
+    origin, up, down = run.notes.get("schedule", (0, cfg.warmup_iters, cfg.warmdown_iters))  # see --load_sched
+    if origin and (cfg.typed("warmup_iters") or cfg.typed("warmdown_iters")):
+        up, down = ramps(cfg, cfg.steps - origin)
+    check = start_coord_check(model, batches, machine) if cfg.coord_check else None
+    if not check and run.step == 0 and run.validation_due():
+        run.log_validation(**validate(model, corpus, machine))
+
+    for step in run.steps():
+        schedule, factor = wsd(step - 1 - origin, cfg.steps - origin, up, down, cfg.warmdown_type), scale.factor
+        with run.clock():
+            losses = accumulate(model, trained, batches[step - 1], machine, geo_weight_at(cfg, step - 1), factor)
+            loss, geo_loss, grad_norm = torch.cat([losses, optimizer.gradient_norm()[None] / factor]).tolist()
+        sound = scale.accepts(step, loss, grad_norm)
+        if sound and cfg.inspect_every and step % cfg.inspect_every == 0:
+            inspect(model, run, factor)
+        with check.update(step) if check else nullcontext(), run.clock():
+            if sound:
+                shrink = min(1.0, (cfg.grad_norm_clip or math.inf) / (grad_norm + 1e-6)) / factor
+                if shrink != 1:
+                    torch._foreach_mul_(optimizer.gradients(), shrink)
+                optimizer.step(schedule)
+            row = balance_experts(model, cfg.moe_bias_update_rate if sound else 0.0) | scale.metrics
+            model.zero_grad()
+            model.set_step(step)
+            machine.synchronize()
+        row |= {"geo_loss": geo_loss} if cfg.geo_loss_coeff else {}
+        row |= {"slw_window": window} if (window := window_at(cfg, step - 1)) else {}
+        rate = schedule * (cfg.learning_rate or 0.0)
+        run.log(cfg.batch_tokens, loss=loss, lr=rate, grad_norm=grad_norm, epoch=batches.epochs(step), **row)
+        if not check and run.validation_due():
+            run.log_validation(**validate(model, corpus, machine))
 
 
 if __name__ == "__main__":
-    launch(lambda: main(parse(Config, __doc__)))
+    launch(lambda: main(typed_config))

@@ -8,6 +8,8 @@ Each run records its first updates into a folder that runs of other widths share
             optimizer.step()
 """
 
+from __future__ import annotations
+
 import json
 import math
 import re
@@ -18,16 +20,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch import Tensor, nn
+from typing import TYPE_CHECKING, Any
 
 from common.console import UserError, say
 from common.files import lock, replacing, write_json, writing
 from common.flags import RunFlags
 from common.metrics import Row, read_rows
 from common.world import World
+
+if TYPE_CHECKING:  # torch is slow to import, and `--help` needs the flags below
+    from torch import Tensor, nn
 
 INIT = -1  # the step of the rows that describe the first weights
 TOLERANCE = 0.2  # of a class's median slope
@@ -75,6 +77,8 @@ def _rms(x: Tensor) -> float:
 
 def _spectral_norm(x: Tensor) -> float:
     """Of a matrix, or the mean over a stack of them. The Gram matrix of the short side is far quicker than an SVD."""
+    import torch
+
     gram = x @ x.mT if x.size(-2) <= x.size(-1) else x.mT @ x
     return torch.linalg.eigvalsh(gram.cpu().double())[..., -1].clamp(min=0).sqrt().mean().item()
 
@@ -82,7 +86,7 @@ def _spectral_norm(x: Tensor) -> float:
 class CoordCheck:
     """Every rank makes one, before the first update, and calls it alike. The weights may be sharded.
 
-    matrices: for each parameter to record, its class (embed, hidden, expert or head) and its factor in the forward pass.
+    matrices: each parameter to record, with its class (embed, hidden, expert or head) and its forward factor.
     blocks: the modules whose output, or its first item, is recorded.
     probe: runs the model on one fixed batch, the same on every rank, and returns the logits.
     run: d_model, n_layers, parametrization, optim and model (a label); any more is copied into each row.
@@ -113,8 +117,9 @@ class CoordCheck:
         with writing(self.folder, "choose another --coord_check_sweep_dir"):
             self.folder.mkdir(parents=True, exist_ok=True)
 
-    @torch.no_grad()
     def _activations(self) -> dict[str, Tensor]:
+        import torch
+
         seen: dict[str, Tensor] = {}
 
         def keeper(name: str) -> Callable[..., None]:
@@ -122,17 +127,18 @@ class CoordCheck:
 
         hooks = [block.register_forward_hook(keeper(name)) for name, block in self.blocks.items()]
         try:
-            logits = self.probe().float()
+            with torch.no_grad():
+                logits = self.probe().float()
         finally:
             for hook in hooks:
                 hook.remove()
         return seen | {"logits": logits}
 
-    @torch.no_grad()
     def _record(self, step: int, before: Mapping[str, Tensor], activations: Mapping[str, Tensor]) -> None:
         stamp = self.run | {"ts": time.time(), "step": step}
         for name, (kind, factor) in self.matrices.items():
-            x = _whole(self.weights[name] - before[name] if before else self.weights[name]).float()
+            weight = self.weights[name].detach()
+            x = _whole(weight - before[name] if before else weight).float()
             if self.world.rank == 0:
                 (m, n), spectral = x.shape[-2:], _spectral_norm(x)
                 row = stamp | {"param": name, "shape": list(x.shape), "class": kind, "delta_spectral": spectral}
