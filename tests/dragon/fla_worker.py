@@ -1,0 +1,73 @@
+"""Runs Dragon's layers on fla-core's Triton kernels, on a CPU. Needs TRITON_INTERPRET=1 before Triton is imported."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+import fla.ops.gated_delta_rule
+import fla.ops.kda
+import fla.ops.simple_gla  # noqa: F401
+import torch
+import triton.language as tl
+from dragon_support import assert_same, tiny, tokens
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.interpreter import InterpreterBuilder
+
+import train_dragon as dragon
+from common.devices import Machine
+
+
+def first_config(self, *args, **kwargs):
+    """There is nothing to benchmark on."""
+    return self.fn.run(*args, **kwargs, **self.configs[0].all_kwargs())
+
+
+def triton_range(*bounds):
+    """A compiled kernel's loop variable is a Triton scalar, and the kernels call its methods."""
+    return (tl.full((), i, tl.int32) for i in range(*bounds))
+
+
+class KernelRange:
+    def __call__(self, *bounds):
+        frame = sys._getframe()
+        while frame := frame.f_back:
+            if frame.f_code.co_filename.endswith("interpreter.py"):
+                return triton_range(*bounds)
+        return range(*bounds)
+
+
+def load_with_boolean_mask(self, pointers, mask, *rest, load=InterpreterBuilder.create_masked_load):
+    """The interpreter broadcasts a comparison of two scalars in their type, and then refuses it as a mask."""
+    mask.data = mask.data.astype(bool)
+    return load(self, pointers, mask, *rest)
+
+
+InterpreterBuilder.create_masked_load = load_with_boolean_mask
+Autotuner.run = first_config
+for name, module in list(sys.modules.items()):
+    if name.startswith("fla.ops."):
+        for value in list(vars(module).values()):
+            if isinstance(value, Autotuner) and type(value).run is not first_config:
+                type(value).run = first_config
+        module.range = KernelRange()
+
+SHAPES = "--head_dim 32 --expand_factor 4 --mamba_headdim 32 --mamba_d_state 16"
+for letter, kernel, T, flags in [
+    ("g", "gdn", 70, ""),
+    ("g", "gdn", 70, "--intra_doc_masking --n_kv_heads_gdn 1"),
+    ("k", "kda", 40, "--intra_doc_masking --kda_allow_neg_eigval"),
+    ("2", "scan", 70, ""),
+    ("M", "scan", 40, "--intra_doc_masking"),
+]:
+    model, ids = tiny(f"--layers_config {letter} {SHAPES} {flags}", torch.float32), tokens(2, T)
+    ids[0, 33] = 1
+    plain = model(ids)
+    model.fast = frozenset([kernel])
+    fast = model(ids)
+    assert not torch.equal(fast, plain)
+    assert_same(fast, plain, model.parameters(), 1e-3)
+    print(letter, flags, "agrees")
+
+model = tiny(f"--layers_config g {SHAPES} --n_heads_gdn 1 --head_dim_gdn 32 --kernels fast --device cpu --precision fp32")
+assert dragon.choose_kernels(model, Machine(model.cfg)) == {"gdn"}
