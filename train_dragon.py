@@ -695,6 +695,7 @@ def warn_about_idle_flags(cfg: Config) -> None:
         (seednorm, "without --normalization_type seednorm", "seednorm_type seednorm_rank seednorm_wd"),
         (cfg.seednorm_type > 2, "with --seednorm_type 1 or 2", "seednorm_rank"),
         (cfg.seednorm_type <= 2, "with --seednorm_type 3 or 4", "seednorm_wd"),
+        (cfg.n_layers > 1, "in one layer", "layer_norm_scaling"),
         (dense, "without a dense MLP", "mlp_expand intermediate_size"),
         (cfg.intermediate_size is None, "beside --intermediate_size", "mlp_expand"),
         (set(kinds) != {"stem"}, "when every MLP is a STEM", "mlp_type"),
@@ -1305,7 +1306,9 @@ class Mixer(nn.Module):
 class Finish(nn.Module):
     """The end of a mixer: its gate and its head norm. `paper` is the letter whose own gate --legacy_gate picks."""
 
-    def __init__(self, cfg: Config, heads: int, width: int, gated: bool, paper: str = "", postgate: bool = False) -> None:
+    def __init__(
+        self, cfg: Config, heads: int, width: int, gated: bool, paper: str = "", postgate: bool = False
+    ) -> None:
         super().__init__()
         D, legacy = cfg.d_model, cfg.legacy_gate and bool(paper)
         form = cfg.gate_type if not legacy or (paper == "k" and cfg.gate_type == "kimi") else "elementwise"
@@ -2638,7 +2641,7 @@ def balance_experts(model: Dragon, rate: float) -> dict[str, float]:
     for layer, direction in zip(layers.values(), (total - E * loads).sign(), strict=True):
         layer.bias += rate * direction
         layer.load.zero_()
-    entropies = torch.special.entr(loads / total).sum(1) / math.log(E) if E > 1 else torch.ones(len(layers))
+    entropies = (torch.special.entr(loads / total).sum(1) / math.log(max(E, 2))).clamp(max=1)
     return {f"moe_entropy_{i}": entropy for i, entropy in zip(layers, entropies.tolist(), strict=True)}
 
 
@@ -2893,7 +2896,9 @@ def resume(run: Run, cfg: Config, machine: Machine, model: Dragon, optimizer: Op
     if fresh:
         optimizer.restart()
     if resets:
-        run.notes |= {"reset": reset} | ({} if cfg.load_sched else {"schedule": [run.step, *ramps(cfg, cfg.steps - run.step)]})
+        run.notes |= {"reset": reset} | (
+            {} if cfg.load_sched else {"schedule": [run.step, *ramps(cfg, cfg.steps - run.step)]}
+        )
     machine.first(lambda: drop_later_inspections(run))
     model.set_step(run.step)
 

@@ -123,7 +123,7 @@ class CoordCheck:
         seen: dict[str, Tensor] = {}
 
         def keeper(name: str) -> Callable[..., None]:
-            return lambda _, __, out: seen.update({name: (out if isinstance(out, Tensor) else out[0]).float().clone()})
+            return lambda _, __, out: seen.update({name: (out if torch.is_tensor(out) else out[0]).float().clone()})
 
         hooks = [block.register_forward_hook(keeper(name)) for name, block in self.blocks.items()]
         try:

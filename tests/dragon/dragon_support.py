@@ -5,7 +5,9 @@ import shlex
 import torch
 
 import train_dragon as dragon
+from common import checkpoints
 from common.flags import parse
+from common.state import Saved
 
 TINY = (
     "--preset smoke --d_model 16 --head_dim 8 --mamba_headdim 8 --mamba_d_state 8 --swa_window_size 6 "
@@ -13,9 +15,24 @@ TINY = (
     "--moe_shared_intermediate_size 16 --ngram_embeddings_ratio 1 --ngram_embeddings_channels 1"
 )
 
+SHORT = f"{TINY} --device cpu --precision fp32 --sequence_length 16 --val_iterations 1 --log_every 1"
+
 
 def config(flags=""):
     return parse(dragon.Config, argv=shlex.split(flags))
+
+
+def train(flags):
+    """A run in this process. Returns its folder."""
+    return dragon.main(config(flags))
+
+
+def weights(run, step=None):
+    saved = Saved(checkpoints.find(run) if step is None else run / f"checkpoints/step_{step:08d}", "model/")
+    found = {name: torch.empty(shape) for name, shape in saved.shapes.items()}
+    for name, tensor in found.items():
+        saved.copy_into(name, tensor)
+    return found
 
 
 def two_layers(letter):
@@ -56,7 +73,9 @@ def assert_same(ours, theirs, leaves, tolerance=None):
     assert ours.shape == theirs.shape
     assert gap(ours, theirs) < tolerance
     leaves, probe = list(leaves), torch.randn(ours.shape, generator=torch.Generator().manual_seed(2))
-    grads = [torch.autograd.grad((out * probe.to(out.device)).sum(), leaves, retain_graph=True) for out in (ours, theirs)]
+    grads = [
+        torch.autograd.grad((out * probe.to(out.device)).sum(), leaves, retain_graph=True) for out in (ours, theirs)
+    ]
     for i, (mine, wanted) in enumerate(zip(*grads, strict=True)):
         assert gap(mine, wanted) < tolerance, f"the gradient of leaf {i}, {tuple(leaves[i].shape)}"
 

@@ -52,16 +52,19 @@ for name, module in list(sys.modules.items()):
                 type(value).run = first_config
         module.range = KernelRange()
 
-SHAPES = "--head_dim 32 --expand_factor 4 --mamba_headdim 32 --mamba_d_state 16"
+SHAPES = "--head_dim 32 --expand_factor 2 --mamba_headdim 32 --mamba_d_state 16"
 for letter, kernel, T, flags in [
     ("g", "gdn", 70, ""),
-    ("g", "gdn", 70, "--intra_doc_masking --n_kv_heads_gdn 1"),
-    ("k", "kda", 40, "--intra_doc_masking --kda_allow_neg_eigval"),
+    ("g", "gdn", 40, "--intra_doc_masking --n_heads_gdn 2 --head_dim_gdn 32 --n_kv_heads_gdn 1"),
+    ("k", "kda", 20, "--intra_doc_masking --kda_allow_neg_eigval"),
     ("2", "scan", 70, ""),
     ("M", "scan", 40, "--intra_doc_masking"),
 ]:
-    model, ids = tiny(f"--layers_config {letter} {SHAPES} {flags}", torch.float32), tokens(2, T)
-    ids[0, 33] = 1
+    model, ids = (
+        tiny(f"--layers_config {letter} {SHAPES} {flags}", torch.float32),
+        tokens(1 if letter == "k" else 2, T),
+    )  # its kernels are the slowest to interpret
+    ids[0, 3] = 1
     plain = model(ids)
     model.fast = frozenset([kernel])
     fast = model(ids)
@@ -69,5 +72,5 @@ for letter, kernel, T, flags in [
     assert_same(fast, plain, model.parameters(), 1e-3)
     print(letter, flags, "agrees")
 
-model = tiny(f"--layers_config g {SHAPES} --n_heads_gdn 1 --head_dim_gdn 32 --kernels fast --device cpu --precision fp32")
+model = tiny(f"--layers_config g {SHAPES} --kernels fast --device cpu --precision fp32")
 assert dragon.choose_kernels(model, Machine(model.cfg)) == {"gdn"}

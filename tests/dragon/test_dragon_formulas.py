@@ -150,7 +150,11 @@ def test_mamba3_matches_its_recurrence(letter, R, derf):
         state, last = a * state + (1 - s) * d * a * last + s * d * write, write
         out.append(c[:, t] @ state + m.skip * x[:, t])
     y = torch.stack(out, 1)
-    y = m.out_ranks * y * F.silu(m.z_ranks * times(u, m.z, 4, 1, 8)) if R > 1 else y * F.silu(times(u, m.finish.gate, 4, 1, 8))
+    y = (
+        m.out_ranks * y * F.silu(m.z_ranks * times(u, m.z, 4, 1, 8))
+        if R > 1
+        else y * F.silu(times(u, m.finish.gate, 4, 1, 8))
+    )
     assert_same(m(u, ctx).flatten(2), rms(y.sum(3).flatten(2), m.finish.post_norm.gain), [u, *m.parameters()])
 
 
@@ -233,7 +237,10 @@ def test_deep_delta_at_beta_one_writes_its_values_along_k():
     form, x, ctx = residual("--ddl_type extended", 16, 4)
     form.beta.weight.data.zero_(), form.beta_bias.data.zero_()
     read = causal_conv(x, form.read.conv.weight) @ form.read.weights
-    k, v = F.normalize(rms(read, form.norm.gain).sin(), dim=-1), 4 * (times(read, form.value) + form.value_bias).sigmoid()
+    k, v = (
+        F.normalize(rms(read, form.norm.gain).sin(), dim=-1),
+        4 * (times(read, form.value) + form.value_bias).sigmoid(),
+    )
     out = form(x, torch.sin, None, DEPTH, ctx)
     torch.testing.assert_close(torch.einsum("btdc,btd->btc", out, k), v)
     assert (torch.linalg.matrix_rank(out - x, atol=1e-9) == 1).all()

@@ -104,7 +104,7 @@ def test_hyperball_steps_along_adams_direction_and_stays_on_the_sphere(optim, in
         expected = expected * weight.norm() / expected.norm()
     moved = ours(f"--optim {optim}", weight, gradients)
     assert gap(moved, expected - weight) < 1e-6
-    assert (weight + moved).norm() == pytest.approx(weight.norm(), 1e-12)
+    assert gap((weight + moved).norm(), weight.norm()) < 1e-12
 
 
 def test_spam_matches_pytorch_optimizer_and_cuts_a_spike():
@@ -136,7 +136,10 @@ def test_stable_spam_matches_pytorch_optimizer():
 def test_splus_matches_pytorch_optimizer():
     data = weights_and_gradients((6, 6), 110)
     options = dict(weight_decay=0.0, init_eps=0.0, betas=(0.9, 0.999))
-    assert gap(ours("--optim splus", *data), drive(*data, lambda p: pytorch_optimizer.SPlus([p], RATE, **options).step)) < 1e-3
+    assert (
+        gap(ours("--optim splus", *data), drive(*data, lambda p: pytorch_optimizer.SPlus([p], RATE, **options).step))
+        < 1e-3
+    )
 
 
 def test_snoo_is_nesterov_sgd_on_the_drift():

@@ -217,7 +217,11 @@ def test_experts_match_nemotron_and_deepseek(active, gated, grouped):
     moe.bias.normal_(0, 0.1)[4] = -9  # an idle expert
     sizes = dict(hidden_size=16, n_routed_experts=6, num_experts_per_tok=active, moe_intermediate_size=16, n_group=1)
     sizes |= dict(topk_group=1, routed_scaling_factor=2.5, norm_topk_prob=active > 1)
-    weights = {"gate.weight": moe.router.weight, "gate.e_score_correction_bias": moe.bias, "experts.down_proj": moe.down}
+    weights = {
+        "gate.weight": moe.router.weight,
+        "gate.e_score_correction_bias": moe.bias,
+        "experts.down_proj": moe.down,
+    }
     weights["shared_experts.down_proj.weight"] = moe.shared.down.weight
     if gated:
         oracle = deepseek.DeepseekV3MoE(hf.DeepseekV3Config(**sizes, n_shared_experts=1))

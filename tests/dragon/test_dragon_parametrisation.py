@@ -47,7 +47,16 @@ def test_standard():
 
 def test_who_takes_which_matrix():
     adam = dict(embed="adamw", gain="adamw")
-    check("--optim muon_moonlight", "optimizer", hidden="muon", expert="muon", head="adamw", router="adamw", scalar="adamw", **adam)
+    check(
+        "--optim muon_moonlight",
+        "optimizer",
+        hidden="muon",
+        expert="muon",
+        head="adamw",
+        router="adamw",
+        scalar="adamw",
+        **adam,
+    )
     check("--optim adamh", "optimizer", hidden="adamh", expert="adamh", head="adamh", **adam)
     check("--optim ademamixh --tie_lm_head", "optimizer", hidden="ademamixh", embed="ademamix")
     check("--optim adamh --d_model 64 --weight_decay 1", "std", hidden=1 / 8, head=1 / 8, embed=1 / 16)
@@ -82,7 +91,10 @@ def test_u_mup_matches_unit_scaling():
     ours, theirs = model(tokens(2, 9)), U.linear_readout(x, model.lm_head, None)
     torch.testing.assert_close(ours, theirs)
     probe = torch.randn_like(ours)
-    (mine,), (wanted,) = torch.autograd.grad(ours, x, probe * model.gradient_factor), torch.autograd.grad(theirs, x, probe)
+    (mine,), (wanted,) = (
+        torch.autograd.grad(ours, x, probe * model.gradient_factor),
+        torch.autograd.grad(theirs, x, probe),
+    )
     torch.testing.assert_close(mine / 2, wanted)  # it divides by the root of the fan-out, 256, and we by that of 64
 
 
@@ -107,7 +119,9 @@ COMPLETE = (  # w = 4, l = 1/4, rho = 1/2, e = 2
 def test_completed_p():
     deep, tiny = 2**0.5, 4**0.75  # l^(alpha - 1) and l^-alpha
     check(COMPLETE, "std", hidden=0.5, out=0.5, expert=0.5, embed=1, head=0.25)
-    check(COMPLETE, "rate", hidden=deep / 8, expert=deep / 4, embed=0.5, head=1 / 8, gain=deep / 2, qk=deep / 2, final=0.5)
+    check(
+        COMPLETE, "rate", hidden=deep / 8, expert=deep / 4, embed=0.5, head=1 / 8, gain=deep / 2, qk=deep / 2, final=0.5
+    )
     check(COMPLETE, "decay", hidden=2, expert=1, embed=0.5, ngram=0, head=2, gain=0.5, final=0.5, A_log=0)
     check(COMPLETE, "eps", hidden=tiny / 2, expert=tiny, embed=0.5, head=2, gain=tiny / 2, qk=2 * tiny, final=2)
     check(f"{COMPLETE} --no_completed_p_wd_other", "decay", embed=0, gain=0, final=0)
@@ -139,5 +153,9 @@ def test_first_values():
     for name, weight in model.named_parameters():
         if model.roles[name].init is None:
             assert weight.std().item() == pytest.approx(rule[name].std, rel=0.02)
-    for x, low, high in (m.A_log.exp(), 1, 16), (m.dt_bias.exp().log1p(), 1e-3, 0.1), (m.convs[0].weight.abs() + 1, 1, 1.5):
+    for x, low, high in (
+        (m.A_log.exp(), 1, 16),
+        (m.dt_bias.exp().log1p(), 1e-3, 0.1),
+        (m.convs[0].weight.abs() + 1, 1, 1.5),
+    ):
         assert low <= x.min() < 1.3 * low and 0.8 * high < x.max() <= high
