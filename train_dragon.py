@@ -498,6 +498,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from common import checkpoints
+from common.allocator import keep_freed_memory
 from common.batches import IGNORE, Batches, check_divides, validation_batches
 from common.devices import LossScale, Machine, pick_device
 from common.files import read_json, replacing, writing
@@ -1043,9 +1044,9 @@ def padded_vocab(cfg: Config) -> int:
 
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
     """Turn channel j against channel j + K/2 by angles[..., j]. Pairs past the last angle stay."""
-    angles = F.pad(angles, (0, x.size(-1) // 2 - angles.size(-1)))
-    (a, b), cos, sin = wide(x).chunk(2, -1), angles.cos(), angles.sin()
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+    cos, sin, n = angles.cos(), angles.sin(), angles.size(-1)
+    a, a_rest, b, b_rest = wide(x).split([n, x.size(-1) // 2 - n] * 2, -1)
+    return torch.cat([(a * cos).addcmul_(b, -sin), a_rest, (b * cos).addcmul_(a, sin), b_rest], -1)
 
 
 class DataRotation(nn.Module):
@@ -1069,6 +1070,7 @@ class DataRotation(nn.Module):
 
 BLOCK = 128  # queries that attend together
 CHUNK = 64  # tokens that a scan takes together
+SPAN = 1024  # tokens whose chunks are prepared together: few enough to stay in a CPU's cache
 
 
 def repeat_heads(x: Tensor, heads: int) -> Tensor:
@@ -1195,7 +1197,19 @@ def chunk_decays(log_alpha: Tensor, pos: Tensor, size: int) -> tuple[Tensor, Ten
     return between, G.exp() * (pos > t), (G[..., -1:, :] - G).exp() * linked[..., -1, :, :]
 
 
-def delta_rule_plain(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, beta: Tensor, pos: Tensor) -> Tensor:
+def in_spans(scan: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor, pos: Tensor) -> Tensor:
+    """Run a plain scan in fp32 over one span of tokens after another, handing on its state."""
+    state, outs = None, []
+    with full_precision(pos):
+        for span in zip(*(x.split(SPAN, 1) for x in (*map(wide, inputs), pos)), strict=True):
+            out, state = scan(*span, state)
+            outs.append(out)
+    return torch.cat(outs, 1) if len(outs) > 1 else outs[0]
+
+
+def delta_rule_plain(
+    q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, beta: Tensor, pos: Tensor, state: Tensor | None
+) -> tuple[Tensor, Tensor]:
     T, per_channel = q.size(1), log_alpha.ndim == 4
     size = min(T, 16 if per_channel else CHUNK)
     between, from_start, to_end = chunk_decays(log_alpha if per_channel else log_alpha[..., None], pos, size)
@@ -1210,14 +1224,16 @@ def delta_rule_plain(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, beta: T
     U, W, k_end = solve @ v, solve @ (k * from_start), (k * to_end).mT
     carried = from_start[..., -1, :].expand_as(k[..., 0, :]).diag_embed() - k_end @ W  # (N, B, H, K, K)
     written = k_end @ U  # (N, B, H, K, V)
-    states = [torch.zeros_like(written[0]).flatten(0, 1)]
-    for carry, write in list(zip(carried.flatten(1, 2), written.flatten(1, 2), strict=True))[:-1]:
+    states = [v.new_zeros(written.shape[1:]).flatten(0, 1) if state is None else state]
+    for carry, write in zip(carried.flatten(1, 2), written.flatten(1, 2), strict=True):
         states.append(torch.baddbmm(write, carry, states[-1]))
     reads = (q * from_start).sub_(qk @ W)
-    return from_chunks((qk @ U).add_(reads @ torch.stack(states).view_as(written)), T)
+    return from_chunks((qk @ U).add_(reads @ torch.stack(states[:-1]).view_as(written)), T), states[-1]
 
 
-def linear_scan_plain(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, pos: Tensor) -> Tensor:
+def linear_scan_plain(
+    q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, pos: Tensor, state: Tensor | None
+) -> tuple[Tensor, Tensor]:
     B, T, G, K = q.shape
     size, (H, V) = min(T, CHUNK), v.shape[2:]
     between, from_start, to_end = (x.unflatten(2, (G, -1)) for x in chunk_decays(log_alpha[..., None], pos, size))
@@ -1227,12 +1243,12 @@ def linear_scan_plain(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, pos: T
     # The heads of a group share q and k, so their states sit side by side in one matrix.
     from_start, writes = from_start.transpose(3, 4), (v * to_end.transpose(3, 4)).flatten(1, 2).flatten(-2)
     survives = from_start[:, :, :, -1:].expand(-1, -1, -1, 1, -1, V).flatten(1, 2).flatten(-2)
-    state, reads = v.new_zeros(B * G, K, H // G * V), []
+    state, reads = v.new_zeros(B * G, K, H // G * V) if state is None else state, []
     for q_n, k_n, write, keep in zip(q.flatten(1, 2), k.flatten(1, 2).mT, writes, survives, strict=True):
         reads.append(torch.bmm(q_n, state))
         state = (keep * state).baddbmm_(k_n, write)
     out = (torch.stack(reads).view_as(v) * from_start).add_(within.transpose(3, 4))
-    return from_chunks(out.flatten(-2), T).reshape(B, T, H, V)
+    return from_chunks(out.flatten(-2), T).reshape(B, T, H, V), state
 
 
 @eager
@@ -1246,8 +1262,7 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, beta: Tensor,
         from fla.ops.kda import chunk_kda
 
         return call_fla(chunk_kda if kernel == "kda" else chunk_gated_delta_rule, ctx, q, k, v, log_alpha, beta)
-    with full_precision(q):
-        return delta_rule_plain(wide(q), wide(k), wide(v), log_alpha, beta, ctx.pos)
+    return in_spans(delta_rule_plain, q, k, v, log_alpha, beta, pos=ctx.pos)
 
 
 @eager
@@ -1257,8 +1272,7 @@ def linear_scan(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, ctx: Context
         from fla.ops.simple_gla import chunk_simple_gla
 
         return call_fla(chunk_simple_gla, ctx, repeat_heads(q, v.size(2)), repeat_heads(k, v.size(2)), v, log_alpha)
-    with full_precision(q):
-        return linear_scan_plain(wide(q), wide(k), wide(v), log_alpha, ctx.pos)
+    return in_spans(linear_scan_plain, q, k, v, log_alpha, pos=ctx.pos)
 
 
 def call_fla(kernel: Callable, ctx: Context, q: Tensor, k: Tensor, v: Tensor, *gates: Tensor) -> Tensor:
@@ -3078,6 +3092,8 @@ def main(cfg: Config) -> Path | None:
     corpus = settle(cfg)
     model = Dragon(cfg)
     with Machine(cfg) as machine:
+        if machine.device.type == "cpu":
+            keep_freed_memory()
         shards = plan_parallelism(model, machine)
         batches = Batches(corpus.train, cfg.sequence_length * cfg.patch, cfg.batch_size, cfg.seed, machine, cfg.patch)
         show_flags(cfg)

@@ -7,23 +7,28 @@ contenders taking turns, and memory is the peak of torch's allocations during a 
 """
 
 import itertools
+import os
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces each start and stop
+warnings.filterwarnings("ignore", "Triton is not supported")
 
 import torch
 from torch import Tensor, nn
 
 import train_dragon as dragon
+from common.allocator import keep_freed_memory
 from common.console import launch
 from common.flags import Flags, parse
 
-Pass = Callable[[], None]
+Pass = Callable[[], object]
 
 
 @dataclass(kw_only=True)
@@ -40,13 +45,13 @@ class Config(Flags):
     """Of the local letters."""
     letters: str = "wtClrgk23M"
     """The letters whose growth is measured."""
-    repeats: int = 5
+    repeats: int = 3
     """Timed passes of each contender."""
 
 
 def one_pass(layer: nn.Module, forward: Callable[[Tensor], Tensor], tokens: int, width: int) -> Pass:
     u, probe = torch.randn(1, tokens, width, requires_grad=True), torch.randn(1, tokens, width)
-    return lambda: torch.autograd.grad(forward(u), [u, *layer.parameters()], probe) and None
+    return lambda: torch.autograd.grad(forward(u), [u, *layer.parameters()], probe)
 
 
 def ours(cfg: Config, letter: str, tokens: int, **flags: Any) -> tuple[Pass, int]:
@@ -65,22 +70,21 @@ def ours(cfg: Config, letter: str, tokens: int, **flags: Any) -> tuple[Pass, int
     return one_pass(layer, forward, tokens, cfg.d_model), sum(p.numel() for p in layer.parameters())
 
 
-def peers(cfg: Config) -> dict[tuple[str, str], list[nn.Module]]:
-    """Each layer of transformers at our shapes; Mamba-2 with its default chunks and with shorter ones."""
+def peers(cfg: Config) -> list[tuple[str, str, nn.Module]]:
+    """Our letter, and the layer of transformers at the same shapes; Mamba-2 also with chunks that suit a CPU."""
     from transformers import Mamba2Config, Qwen3NextConfig, logging
     from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
     from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDeltaNet
 
     logging.set_verbosity_error()
     D, d, H = cfg.d_model, cfg.head_dim, 2 * cfg.d_model // cfg.head_dim
-    delta: Any = dict(linear_num_key_heads=H, linear_num_value_heads=H, linear_key_head_dim=d // 2)
-    mamba: Any = dict(num_heads=H, head_dim=d, state_size=128, n_groups=1, use_conv_bias=False)
-    return {
-        ("g", "Qwen3NextGatedDeltaNet"): [
-            Qwen3NextGatedDeltaNet(Qwen3NextConfig(hidden_size=D, linear_value_head_dim=d, **delta), 0)
-        ],
-        ("2", "Mamba2Mixer"): [Mamba2Mixer(Mamba2Config(hidden_size=D, chunk_size=n, **mamba), 0) for n in (256, 64)],
-    }
+    delta = dict(linear_num_key_heads=H, linear_num_value_heads=H, linear_key_head_dim=d // 2, linear_value_head_dim=d)
+    mamba = dict(hidden_size=D, num_heads=H, head_dim=d, n_groups=1, use_conv_bias=False)
+    return [
+        ("g", "Qwen3NextGatedDeltaNet", Qwen3NextGatedDeltaNet(Qwen3NextConfig(hidden_size=D, **delta), 0)),
+        ("2", "Mamba2Mixer", Mamba2Mixer(Mamba2Config(**mamba), 0)),
+        ("2", "Mamba2Mixer, chunk_size=64", Mamba2Mixer(Mamba2Config(**mamba, chunk_size=64), 0)),
+    ]
 
 
 def seconds(passes: list[Pass], repeats: int) -> list[float]:
@@ -91,6 +95,10 @@ def seconds(passes: list[Pass], repeats: int) -> list[float]:
             run()
             record.append(time.perf_counter() - start)
     return [min(record[1:]) for record in times]
+
+
+def repeated(run: Pass, times: int) -> Pass:
+    return lambda: [run() for _ in range(times)]
 
 
 def peak_bytes(run: Pass) -> int:
@@ -104,25 +112,23 @@ def peak_bytes(run: Pass) -> int:
 def main(cfg: Config) -> None:
     cfg.require("d_model head_dim tokens short window repeats", lambda n: n > 0, "above 0")
     torch.manual_seed(0)
-    torch.set_flush_denormal(True)  # as in training
+    torch.set_flush_denormal(True)  # these two as in training, and for both sides
+    keep_freed_memory()
     cpu = torch.cpu.get_capabilities().get("cpu_name")
     print(f"{cpu}, {torch.get_num_threads()} threads, torch {torch.__version__}, d_model {cfg.d_model}\n")
     print(f"{f'{cfg.tokens:,} tokens':32}{'parameters':>22}{'theirs':>10}{'ours':>10}{'speed-up':>10}")
-    for (letter, name), layers in peers(cfg).items():
+    for letter, name, layer in peers(cfg):
         run, count = ours(cfg, letter, cfg.tokens, legacy_gate=True, mixer_gn=False)  # the paper's own layer
-        mine, *theirs = seconds([run, *(one_pass(x, x, cfg.tokens, cfg.d_model) for x in layers)], cfg.repeats)
-        counts = f"{sum(p.numel() for p in layers[0].parameters()):,} / {count:,}"
-        print(
-            f"{letter} / {name:28}{counts:>22}{min(theirs) * 1e3:7.0f} ms{mine * 1e3:7.0f} ms{min(theirs) / mine:9.2f}x"
-        )
+        mine, theirs = seconds([run, one_pass(layer, layer, cfg.tokens, cfg.d_model)], cfg.repeats)
+        counts = f"{sum(p.numel() for p in layer.parameters()):,} / {count:,}"
+        print(f"{letter} / {name:28}{counts:>22}{theirs * 1e3:7.0f} ms{mine * 1e3:7.0f} ms{theirs / mine:9.2f}x")
     print(f"\n{f'{cfg.short:,} -> {10 * cfg.short:,} tokens':24}{'time':>21}{'memory':>29}")
     for letter in cfg.letters:
-        passes = [ours(cfg, letter, tokens)[0] for tokens in (cfg.short, 10 * cfg.short)]
-        (t0, t1), (m0, m1) = seconds(passes, cfg.repeats), map(peak_bytes, passes)
-        print(
-            f"{letter:21}{t0 * 1e3:5.0f} ->{t1 * 1e3:6.0f} ms{t1 / t0:6.1f}x{m0 / 1e6:10.0f} ->{m1 / 1e6:6.0f} MB{m1 / m0:6.1f}x",
-            flush=True,
-        )
+        short, long = (ours(cfg, letter, tokens)[0] for tokens in (cfg.short, 10 * cfg.short))
+        ten, t1 = seconds([repeated(short, 10), long], cfg.repeats)  # equally long timings meet equal disturbances
+        t0, m0, m1 = ten / 10, peak_bytes(short), peak_bytes(long)
+        times = f"{t0 * 1e3:5.0f} ->{t1 * 1e3:6.0f} ms{t1 / t0:6.1f}x"
+        print(f"{letter:21}{times}{m0 / 1e6:10.0f} ->{m1 / 1e6:6.0f} MB{m1 / m0:6.1f}x", flush=True)
 
 
 if __name__ == "__main__":

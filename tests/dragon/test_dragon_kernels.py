@@ -11,6 +11,11 @@ import train_dragon as dragon
 from common.devices import Machine
 
 
+@pytest.fixture(autouse=True)
+def short_spans(monkeypatch):
+    monkeypatch.setattr(dragon, "SPAN", 128)
+
+
 def context(T, segmented, window=None, fast=()):
     starts = torch.zeros(2, T, dtype=torch.bool)
     starts[0, [t for t in (5, 6, 64, 100) if t < T]] = starts[1, [t for t in (63, 129, 300) if t < T]] = True
