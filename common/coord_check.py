@@ -202,7 +202,7 @@ def _judge(weights: list[Row], activations: list[Row]) -> Row:
     for (kind, name), by_step in curves.items():
         if (slope := _slope(by_step)) is None:
             continue
-        item: Row = {"class": kind, "name": name, "slope": slope, "expected": 0.0}
+        item: Row = {"class": kind, "name": name, "slope": slope, "expected": -0.5 if kind == "logits" else 0.0}
         if name in shapes and kind in CLASSES[:4]:
             # The theory is about matrices that grow on both sides; a fixed rank or count of experts is outside it.
             grows = all(len(set(side)) > 1 for side in zip(*shapes[name], strict=True))
@@ -243,7 +243,8 @@ def _print(setup: Row) -> None:
     for item in items:
         far_off = item["name"] in setup["far_off"] and "spectral_slope" in item
         remark = "far off" if far_off else "" if item["judged"] else "not judged"
-        say(f"  {item['name']:{width}}  {item['class']:13}  {item['slope']:+.2f}  {0:8}  {remark}".rstrip())
+        slopes = f"{item['slope']:+.2f}  {item['expected']:8g}"
+        say(f"  {item['name']:{width}}  {item['class']:13}  {slopes}  {remark}".rstrip())
     for kind, c in setup["classes"].items():
         median = f"median of {c['count']}"
         say(f"  {median:{width}}  {kind:13}  {c['slope']:+.2f}  {0:8}  {'ok' if c['pass'] else 'FAILS'}")
@@ -264,7 +265,10 @@ def _draw(setups: list[tuple[Row, list[Row], list[Row]]], path: Path) -> None:
         setups, figure.subfigures(len(setups), squeeze=False).flat, strict=True
     ):
         verdict = {True: "pass", False: "FAIL", None: "one width so far"}[setup["pass"]]
-        part.suptitle(f"{_title(setup)}: {verdict} (the two lower rows should be flat)", parse_math=False)
+        part.suptitle(
+            f"{_title(setup)}: {verdict} (after Init, the two lower rows should be flat but for the logits)",
+            parse_math=False,
+        )
         steps, legend = sorted({row["step"] for row in weights}), {}
         panels = {
             "spectral norm of W, then of ΔW": _curves(weights, "delta_spectral"),
