@@ -26,6 +26,7 @@ import math
 import os
 import re
 import time
+import warnings
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -1006,7 +1007,8 @@ class Conv(nn.Module):
             past, weight = past.unflatten(2, (-1, group)), self.weight.unflatten(0, (-1, group))
             y = torch.einsum("btgik,goik->btgo", past, weight).flatten(2)
         elif torch.compiler.is_compiling():
-            y = sum(shift(flat, ctx.pos, taps - 1 - k) * self.weight[:, 0, k] for k in range(taps))
+            now, *past_terms = (shift(flat, ctx.pos, by) * self.weight[:, 0, -1 - by] for by in range(taps))
+            y = sum(past_terms, now)
         else:
             newest_first = self.weight[:, 0].T.flip(0).contiguous()
             y = DepthwiseConv.apply(wide(flat), newest_first, ctx.pos if ctx.segmented else None)
@@ -1167,7 +1169,7 @@ def flex(q: Tensor, k: Tensor, v: Tensor, blocks: Any, scale: float, softcap: fl
     def capped(logit: Tensor, *where: Tensor) -> Tensor:
         return softcap * (logit / softcap).tanh()
 
-    kernel = flex_attention if torch.compiler.is_compiling() else compiled_flex()
+    kernel: Callable = flex_attention if torch.compiler.is_compiling() else compiled_flex()
     return kernel(q, k, v, capped if softcap else None, blocks, scale, enable_gqa=q.size(1) != k.size(1))
 
 
@@ -2214,14 +2216,15 @@ class Dragon(nn.Module):
         for block in self.blocks:
             x, carry = block(x, carry, ctx)
             if isinstance(block.mlp, MoE) and self.training and torch.is_grad_enabled():
-                block.mlp.load += carry["load"]
+                block.mlp.load.add_(carry["load"])
             carry = {name: value for name, value in carry.items() if name != "load"}
         return self.final_norm(x if self.leave is None else self.leave(x, ctx))
 
     def forward(self, ids: Tensor, targets: Tensor | None = None, patch: int = 1) -> Any:
         """Logits (B, T, vocabulary); or, with targets, each one's cross-entropy and the sum of their geo losses."""
         cfg, features = self.cfg, self.features(ids, patch)
-        h, rows = self.reduce(features), self.embedding if self.lm_head is None else self.lm_head
+        h = self.reduce(features)
+        rows: Tensor = self.embedding if self.lm_head is None else self.lm_head
         if self.temperature is not None:
             h, rows = F.normalize(wide(h), dim=-1) * self.temperature.clamp(-2, 5).exp(), F.normalize(rows, dim=-1)
         elif self.head_factor != 1:
@@ -2653,7 +2656,7 @@ def balance_experts(model: Dragon, rate: float) -> dict[str, float]:
         dist.all_reduce(loads)
     E, total = loads.size(1), loads.sum(1, keepdim=True)
     for layer, direction in zip(layers.values(), (total - E * loads).sign(), strict=True):
-        layer.bias += rate * direction
+        layer.bias.add_(rate * direction)
         layer.load.zero_()
     entropies = (torch.special.entr(loads / total).sum(1) / math.log(max(E, 2))).clamp(max=1)
     return {f"moe_entropy_{i}": entropy for i, entropy in zip(layers, entropies.tolist(), strict=True)}
@@ -2751,7 +2754,8 @@ def start_coord_check(model: Dragon, batches: Batches, machine: Machine) -> Coor
         with machine.autocast():
             return model(ids[None])
 
-    run = {"d_model": cfg.d_model, "n_layers": cfg.n_layers, "batch_size": cfg.batch_tokens, "lr": cfg.learning_rate}
+    run: dict[str, Any] = {"d_model": cfg.d_model, "n_layers": cfg.n_layers, "batch_size": cfg.batch_tokens}
+    run["lr"] = cfg.learning_rate
     run |= {"parametrization": cfg.parametrization, "optim": cfg.optim, "model": cfg.layers_config + "+moe" * cfg.moe}
     blocks = {f"blocks.{i}": block for i, block in enumerate(model.blocks)}
     return CoordCheck(cfg, machine, model, matrices, blocks, probe, run, cfg.run_name)
@@ -2993,11 +2997,11 @@ def plan_parallelism(model: Dragon, machine: Machine) -> int:
     )
     rows = min(share, cfg.size("device_batch_size"))
     say(f"parallel: {layout}; {cfg.batch_size} rows a step, as {-(-share // rows)} x {rows} on each rank")
-    size, memory = size / (shards or 1) / 1e9, machine.memory_bytes() / 1e9
-    say(f"memory per device: {size:.3g} GB of weights, gradients and optimizer state, plus activations")
+    need, memory = size / (shards or 1) / 1e9, machine.memory_bytes() / 1e9
+    say(f"memory per device: {need:.3g} GB of weights, gradients and optimizer state, plus activations")
     refuse(
-        size > memory and not cfg.dry_run,
-        f"the model needs {size:.3g} GB on a device with {memory:.3g} GB; shard it over more ranks or lower --d_model",
+        need > memory and not cfg.dry_run,
+        f"the model needs {need:.3g} GB on a device with {memory:.3g} GB; shard it over more ranks or lower --d_model",
     )
     return shards
 
@@ -3008,9 +3012,10 @@ def distribute(model: Dragon, machine: Machine, shards: int) -> nn.Module:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        shape, names = (machine.size // shards, shards), ("replicas", "shards")
-        kept = slice(0 if shape[0] > 1 else 1, None)
-        mesh = init_device_mesh(machine.device.type, shape[kept], mesh_dim_names=names[kept])
+        # It warns of in-place changes to a returned view, such as the keys that a block lends. None is changed.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+        sizes = {"replicas": machine.size // shards, "shards": shards} if shards < machine.size else {"shards": shards}
+        mesh = init_device_mesh(machine.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         for module in (*model.blocks, model):
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
     materialize(model, machine.device)

@@ -56,9 +56,9 @@ def one_pass(layer: nn.Module, forward: Callable[[Tensor], Tensor], tokens: int,
 
 def ours(cfg: Config, letter: str, tokens: int, **flags: Any) -> tuple[Pass, int]:
     """A pass of one letter, and its parameters."""
-    shape = dict(d_model=cfg.d_model, head_dim=cfg.head_dim, mamba_headdim=cfg.head_dim)
+    flags |= dict(d_model=cfg.d_model, head_dim=cfg.head_dim, mamba_headdim=cfg.head_dim)
     layers = "lr" if letter == "r" else letter
-    model = dragon.build_model(dragon.Config(layers_config=layers, vocab_size=256, **shape, **flags))
+    model = dragon.build_model(dragon.Config(layers_config=layers, vocab_size=256, **flags))
     layer = model.get_submodule(f"blocks.{len(layers) - 1}.mixer")
     lent = torch.randn(1, tokens, model.cfg.size("n_heads"), cfg.head_dim, requires_grad=True)
 

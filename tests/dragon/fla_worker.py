@@ -3,38 +3,18 @@
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+sys.path[:0] = map(str, Path(__file__).resolve().parents[1:3])
 
 import fla.ops.gated_delta_rule
 import fla.ops.kda
 import fla.ops.simple_gla  # noqa: F401
 import torch
-import triton.language as tl
 from dragon_support import assert_same, tiny, tokens
-from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpreterBuilder
 
 import train_dragon as dragon
+import triton_shims
 from common.devices import Machine
-
-
-def first_config(self, *args, **kwargs):
-    """There is nothing to benchmark on."""
-    return self.fn.run(*args, **kwargs, **self.configs[0].all_kwargs())
-
-
-def triton_range(*bounds):
-    """A compiled kernel's loop variable is a Triton scalar, and the kernels call its methods."""
-    return (tl.full((), i, tl.int32) for i in range(*bounds))
-
-
-class KernelRange:
-    def __call__(self, *bounds):
-        frame = sys._getframe()
-        while frame := frame.f_back:
-            if frame.f_code.co_filename.endswith("interpreter.py"):
-                return triton_range(*bounds)
-        return range(*bounds)
 
 
 def load_with_boolean_mask(self, pointers, mask, *rest, load=InterpreterBuilder.create_masked_load):
@@ -43,14 +23,8 @@ def load_with_boolean_mask(self, pointers, mask, *rest, load=InterpreterBuilder.
     return load(self, pointers, mask, *rest)
 
 
+triton_shims.install()
 InterpreterBuilder.create_masked_load = load_with_boolean_mask
-Autotuner.run = first_config
-for name, module in list(sys.modules.items()):
-    if name.startswith("fla.ops."):
-        for value in list(vars(module).values()):
-            if isinstance(value, Autotuner) and type(value).run is not first_config:
-                type(value).run = first_config
-        module.range = KernelRange()
 
 SHAPES = "--head_dim 32 --expand_factor 2 --mamba_headdim 32 --mamba_d_state 16"
 for letter, kernel, T, flags in [

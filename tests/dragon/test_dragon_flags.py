@@ -7,12 +7,12 @@ from dataclasses import fields
 import pytest
 import torch
 from dragon_support import SHORT, config, tokens, train, weights
-from support import curve
 
 import train_dragon as dragon
 from common.console import UserError
 from common.flags import RunFlags
 from data.flags import TextFlags
+from support import curve
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 

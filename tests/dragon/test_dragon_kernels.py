@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from dragon_support import assert_same, causal_conv, config, delta_loop, gap, rms, tiny, tokens
-from support import launch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import train_dragon as dragon
 from common.devices import Machine
+from support import launch
 
 
 @pytest.fixture(autouse=True)

@@ -4,9 +4,9 @@ from typing import get_args, get_type_hints
 
 import pytest
 from dragon_support import train, two_layers
-from support import ROOT, curve
 
 import train_dragon as dragon
+from support import ROOT, curve
 
 SHAKESPEARE = ROOT.parent / "shared/data/text/tinyshakespeare/input.txt"
 OPTIMIZERS = set(get_args(get_type_hints(dragon.Config)["optim"])) - {"adamw", "muon_moonlight"}

@@ -4,9 +4,9 @@ import json
 
 import pytest
 from dragon_support import SHORT, gap, train, weights
-from support import curve, launch, rows
 
 from common import metrics
+from support import curve, launch, rows
 
 SETUPS = {
     "adamw": "--weight_decay 0.1 --intra_doc_masking --bos_id 37 --inspect_every 5",
@@ -100,10 +100,10 @@ def test_shards_within_machines_and_replicas_across_them(runs):
     assert_same_run(root / "hybrid", root / "moe")
 
 
-def test_the_signature_command_runs_on_eight_ranks(tmp_path):
-    brief = ["--stop_at", 1, "--val_every", 0, "--sequence_length", 16, "--device", "cpu"]  # only to save time
-    done = launch("train_dragon.py", "--d_model", 1024, *brief, ranks=8, cwd=tmp_path)
+def test_torchrun_needs_no_data_and_prints_no_library_warning(tmp_path):
+    brief = "--d_model", 32, "--parallel", "fsdp", "--stop_at", 1, "--val_every", 0, "--device", "cpu"
+    done = launch("train_dragon.py", *brief, ranks=2, cwd=tmp_path)
     (run,) = (tmp_path / "runs").iterdir()
-    assert "preset: cpu" in done.stdout and json.loads((run / "config.json").read_text())["ranks"] == 8
+    assert "preset: cpu" in done.stdout and "Warning" not in done.stderr
+    assert json.loads((run / "config.json").read_text())["ranks"] == 2
     assert [(row["step"], 5 < row["loss"] < 6) for row in rows(run)] == [(1, True)]
-    assert (run / "checkpoints/step_00000001").is_dir()

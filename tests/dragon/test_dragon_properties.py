@@ -5,10 +5,10 @@ import re
 import pytest
 import torch
 from dragon_support import assert_same, config, gap, tiny, tokens, two_layers
-from support import ROOT
 
 import train_dragon as dragon
 from common.console import UserError
+from support import ROOT
 
 EXTRAS = (
     "--token_shift_attn --token_conv1d_attn --token_shift_gdn --rope_gdn rope --use_value_embedding --xsa --gate_attn "

@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from dragon_support import SHORT, config, train, weights
 from safetensors.torch import save_file
-from support import curve, launch, refusal, rows
 
 import train_dragon as dragon
 from common import checkpoints
@@ -22,6 +21,7 @@ from common.metrics import read_rows
 from common.shards import llmc_header
 from common.state import load_weights
 from data.corpus import load
+from support import curve, launch, refusal, rows
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
