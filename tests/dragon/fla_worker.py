@@ -3,28 +3,19 @@
 import sys
 from pathlib import Path
 
-sys.path[:0] = map(str, Path(__file__).resolve().parents[1:3])
+sys.path.extend(map(str, Path(__file__).resolve().parents[1:3]))
 
 import fla.ops.gated_delta_rule
 import fla.ops.kda
 import fla.ops.simple_gla  # noqa: F401
 import torch
 from dragon_support import assert_same, tiny, tokens
-from triton.runtime.interpreter import InterpreterBuilder
 
 import train_dragon as dragon
 import triton_shims
 from common.devices import Machine
 
-
-def load_with_boolean_mask(self, pointers, mask, *rest, load=InterpreterBuilder.create_masked_load):
-    """The interpreter broadcasts a comparison of two scalars in their type, and then refuses it as a mask."""
-    mask.data = mask.data.astype(bool)
-    return load(self, pointers, mask, *rest)
-
-
 triton_shims.install()
-InterpreterBuilder.create_masked_load = load_with_boolean_mask
 
 SHAPES = "--head_dim 32 --expand_factor 2 --mamba_headdim 32 --mamba_d_state 16"
 for letter, kernel, T, flags in [
