@@ -21,4 +21,4 @@ def test_it_learns(flags, tmp_path, no_plots):
     data = f"--data {SHAKESPEARE}" if SHAKESPEARE.exists() else ""
     run = train(f"--preset smoke {data} --val_every 0 --out_dir {tmp_path} {flags}")
     print("bits per byte:", flags, curve(run, "val_bpb"))
-    assert curve(run, "val_bpb")[-1] < 4.2
+    assert curve(run, "val_bpb")[-1] < (4.2 if data else 4.4)  # the built-in text is harder, and varies with Python
