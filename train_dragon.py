@@ -1169,7 +1169,7 @@ def flex(q: Tensor, k: Tensor, v: Tensor, blocks: Any, scale: float, softcap: fl
     def capped(logit: Tensor, *where: Tensor) -> Tensor:
         return softcap * (logit / softcap).tanh()
 
-    kernel: Callable = flex_attention if torch.compiler.is_compiling() else compiled_flex()
+    kernel: Any = flex_attention if torch.compiler.is_compiling() else compiled_flex()
     return kernel(q, k, v, capped if softcap else None, blocks, scale, enable_gqa=q.size(1) != k.size(1))
 
 

@@ -1,4 +1,4 @@
-"""Every letter and every optimizer learns: 60 steps of the smoke preset beat the letter frequencies by 0.6 bits."""
+"""Every letter and every optimizer learns: 60 steps of the smoke preset clearly beat the letter frequencies."""
 
 from typing import get_args, get_type_hints
 
