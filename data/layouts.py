@@ -1,0 +1,130 @@
+"""The layouts in which instruction data comes, told from a record's keys: each becomes turns, two texts or ids."""
+
+import ast
+import json
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from common.console import UserError
+from data.records import PlainText, field, find_column
+
+INSTRUCTION = ("instruction", "question", "prompt")
+OUTPUT = ("output", "response", "answer", "completion")
+TURNS = ("messages", "conversations")
+COLUMNS = (*INSTRUCTION, *OUTPUT, *TURNS, "input", "context", "system", "input_ids", "labels")
+LAYOUTS = "instruction and output, prompt and completion, messages, conversations, or input_ids and labels"
+ROLES = dict(system="system", developer="system", user="user", human="user", assistant="assistant", gpt="assistant")
+NO_ANSWER, NO_PROMPT = "with no answer", "with no prompt"
+
+
+class Turn(NamedTuple):
+    role: str
+    content: str
+    is_answer: bool
+
+
+class Completion(NamedTuple):
+    prompt: str
+    completion: str
+
+
+class Ids(NamedTuple):
+    ids: np.ndarray
+    labels: np.ndarray
+
+
+def _first(record: dict[str, Any], *names: str) -> Any:
+    """Null and an empty cell are the same as no key."""
+    return next((value for name in names if (value := field(record, name)) not in (None, "", [])), None)
+
+
+def _text(place: str, name: str, value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
+        value = "".join(str(part.get("text") or "") for part in value)
+    if isinstance(value, list | dict | bytes):
+        raise UserError(f"{place}: the {name} is a {type(value).__name__}, not text; make it one string")
+    text = "" if value is None else str(value)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"{place}: the {name} has half a character, {text[error.start]!a}; remove it") from None
+    return text
+
+
+def _listed(value: Any) -> Any:
+    """A table's cell holds a list as JSON, or as pandas writes it."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value.strip())
+    return value
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(_speaker(message) for message in value)
+
+
+def _speaker(message: Any) -> Any:
+    return _first(message, "role", "from") if isinstance(message, dict) else None
+
+
+def _turns(place: str, messages: Any, answers: bool = True) -> list[Turn]:
+    if not _is_chat(messages):
+        raise UserError(f'{place}: the turns must be a list like [{{"role": "user", "content": "Hi"}}, ...]; mend it')
+    turns = []
+    for message in messages:
+        role = ROLES.get(str(_speaker(message)).strip().lower())
+        if not role or _first(message, "tool_calls", "function_call"):
+            what = "a tool call" if role else f"the role {_speaker(message)!r}"
+            raise UserError(f"{place} has {what}; only text from system, user (human) and assistant (gpt) is read")
+        if not find_column(message, ("content", "value")):
+            raise UserError(f"{place}: a turn has no content or value (it has {', '.join(message)}); rename the key")
+        content = _text(place, "content", _first(message, "content", "value"))
+        wanted = answers and role == "assistant" and field(message, "weight") != 0
+        turns.append(Turn(role, content, wanted and bool(content.strip())))
+    return turns
+
+
+def _ids(place: str, record: dict[str, Any]) -> Ids:
+    with suppress(ValueError):  # a ragged list
+        ids, labels = (np.asarray(_listed(field(record, name))) for name in ("input_ids", "labels"))
+        if ids.ndim == 1 and ids.shape == labels.shape and ids.dtype.kind == labels.dtype.kind == "i":
+            return Ids(ids, labels)
+    raise UserError(f"{place}: input_ids and labels must be lists of whole numbers, equally long (-100 for no loss)")
+
+
+def parse(place: str, record: Any) -> list[Turn] | Completion | Ids | str:
+    """A string says why the record is of no use. Turns end with an answer."""
+    if isinstance(record, PlainText):
+        raise UserError(f"{place} is plain text; give JSON, CSV or parquet records with {LAYOUTS}")
+    if not isinstance(record, dict) or (record and not find_column(record, COLUMNS)):
+        found = f"the keys {', '.join(list(record)[:12])}" if isinstance(record, dict) else "no keys"
+        raise UserError(f"{place} has {found}; a record needs {LAYOUTS}")
+    if _first(record, "input_ids") is not None:
+        return _ids(place, record)
+    prompt, completion = _first(record, "prompt"), _first(record, "completion")
+    if (messages := _listed(_first(record, *TURNS))) not in (None, []):
+        turns = _turns(place, messages)
+    elif _is_chat(_listed(prompt)):
+        reply = _listed(completion)
+        reply = reply if _is_chat(reply) else [{"role": "assistant", "content": _first(record, *OUTPUT)}]
+        turns = _turns(place, _listed(prompt), answers=False) + _turns(place, reply)
+    elif completion is not None and find_column(record, ["prompt"]) and _first(record, *INSTRUCTION[:2]) is None:
+        pair = Completion(_text(place, "prompt", prompt), _text(place, "completion", completion))
+        return pair if pair.completion.strip() else NO_ANSWER
+    else:
+        instruction, answer = _first(record, *INSTRUCTION), _text(place, "answer", _first(record, *OUTPUT))
+        context = _first(record, "input") if instruction is None else _first(record, "input", "context")
+        parts = [_text(place, "prompt", part) for part in (instruction, context)]
+        question = "\n\n".join(part for part in parts if part.strip())
+        turns = [Turn("user", question, False)] * bool(question) + [Turn("assistant", answer, bool(answer.strip()))]
+    if not any(turn.is_answer for turn in turns):
+        return NO_ANSWER
+    turns[0] = turns[0]._replace(is_answer=False)  # a greeting answers nothing
+    while turns and not turns[-1].is_answer:
+        turns.pop()
+    if turns and turns[0].role != "system" and (system := _text(place, "system", field(record, "system"))).strip():
+        turns.insert(0, Turn("system", system, False))
+    return turns or NO_PROMPT
