@@ -585,7 +585,7 @@ def build_model(config: Config) -> Llama:
     return load_model(*find_base(config), config)
 
 
-def use_fast_paths(model: Llama, machine: Machine) -> None:
+def use_fast_paths(model: Llama, machine: Machine, flash: bool) -> None:
     """On an accelerator: compare each fast path with its plain twin, and use it if they agree."""
     s, draw, lengths = model.shape, torch.Generator().manual_seed(0), [150, 1, 73]
     T = sum(lengths)
@@ -602,7 +602,7 @@ def use_fast_paths(model: Llama, machine: Machine) -> None:
         return lambda *qkv: torch.stack([attend(*qkv, Pack(ids, lengths, ids), window) for window in (None, 20)])
 
     qkv = [noise(T, heads, s.head_width) for heads in (s.heads, s.kv_heads, s.kv_heads)]
-    if machine.device.type != "cuda" or machine.precision == "fp32":
+    if not flash:
         say("attention: one call for each example")
     elif machine.fast_path_agrees("variable-length FlashAttention", trial(attend_together), trial(attend_apart), qkv):
         for block in model.layers:
@@ -663,7 +663,7 @@ def prepare_model(base: Pretrained, shape: Shape, config: Config, machine: Machi
     """Load, choose the kernels and compile. No training data is touched."""
     model = load_model(base, shape, config, machine)
     if machine.device.type != "cpu":
-        use_fast_paths(model, machine)
+        use_fast_paths(model, machine, flash=machine.device.type == "cuda" and machine.precision != "fp32")
     if machine.should_compile(flops_per_token(model, config.seq_len, 1) * run_tokens):
         for block in model.layers:
             for part in ("before_attention", "after_attention"):
@@ -753,6 +753,10 @@ def make_pack(batch: Sequence[Ids], machine: Machine, seeds: Sequence[Sequence[i
     return pack
 
 
+def count_targets(batch: Sequence[Ids]) -> int:
+    return sum(int((example.labels[1:] != IGNORE).sum()) for example in batch)
+
+
 def chosen_for(step: int, train: Examples, config: Config) -> list[int]:
     """The global batch of step 1, 2, ..."""
     return order(len(train), config.seed, (step - 1) * config.batch_size, config.batch_size)
@@ -770,8 +774,7 @@ def learning_rate(config: Config, done: int) -> float:
 def backward(model: Llama, batch: list[Ids], step: int, config: Config, machine: Machine, factor: float = 1) -> float:
     """Leave in `.grad` the gradient of `factor` times the global batch's mean loss per target. Returns that mean."""
     model.zero_grad()
-    targets = sum(int((example.labels[1:] != IGNORE).sum()) for example in batch)
-    total = torch.zeros((), device=machine.device)
+    targets, total = count_targets(batch), torch.zeros((), device=machine.device)
     for members in lay_out([len(example.ids) - 1 for example in batch], config, machine):
         seeds = [[config.seed, step, i] for i in members] if config.lora_dropout else None
         loss = model(make_pack([batch[i] for i in members], machine, seeds)) / targets
@@ -1121,8 +1124,7 @@ def train(config: Config, machine: Machine, run: Run, model: Llama, data: Data, 
             mllog.write("event", "train_loss", loss, samples_count=mllog.samples, lr=learning_rate(config, step))
         val_loss = validate()  # first, as it may make this step the last, which is always logged
         row = dict(loss=loss, lr=lr, grad_norm=grad_norm, epoch=step * config.batch_size / len(data.train))
-        row["targets"] = sum(int((example.labels[1:] != IGNORE).sum()) for example in batch)
-        run.log(sum(len(example.ids) for example in batch), **row, **scale.metrics)
+        run.log(sum(len(example.ids) for example in batch), **row, targets=count_targets(batch), **scale.metrics)
         if val_loss is not None:
             run.log_validation(val_loss)
     mllog.stop("aborted")
