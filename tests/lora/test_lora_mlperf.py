@@ -1,0 +1,111 @@
+"""The benchmark's preset and its log, judged by MLCommons' own checker."""
+
+import json
+import subprocess
+import sys
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from lora_support import random_examples, save_model, train
+from support import curve, launch, rows
+
+import train_lora
+from common.console import UserError
+from data import records as record_files
+
+
+def events(path):
+    return [json.loads(line.removeprefix(":::MLLOG ")) for line in path.read_text().splitlines()]
+
+
+def failed_rules(path, ruleset="5.1.0"):
+    checker = [sys.executable, "-m", "mlperf_logging.compliance_checker", "--usage=training", f"--ruleset={ruleset}"]
+    done = subprocess.run([*checker, path], capture_output=True, text=True, cwd=path.parent)
+    failures = [line for line in (done.stdout + done.stderr).splitlines() if "Failed checks" in line]
+    assert bool(failures) == bool(done.returncode), done.stdout + done.stderr
+    return failures
+
+
+def save_rows(folder, batch):
+    """In the benchmark's layout, where only validation masks the prompt."""
+    folder.mkdir()
+    for split, part in (("train", batch[:-5]), ("validation", batch[-5:])):
+        table = {"input_ids": [e.ids for e in part], "labels": [e.ids if split == "train" else e.labels for e in part]}
+        pyarrow.parquet.write_table(pyarrow.table(table), folder / f"{split}-00000-of-00001.parquet")
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def packed(tmp_path_factory):
+    return save_rows(tmp_path_factory.mktemp("benchmark") / "rows", random_examples([16] * 45))
+
+
+def test_a_small_runs_log_is_true_and_fails_only_on_the_target(packed, tmp_path):
+    model, log, run = save_model(tmp_path / "base", tokenizer=False), tmp_path / "result_0.txt", tmp_path / "run"
+    flags = "--preset mlperf --device cpu --precision fp32 --steps 25 --val_every 5 --micro_tokens 32 --log_every 1"
+    done = launch("train_lora.py", *flags.split(), "--model", model, "--data", packed, "--mllog", log, "--out_dir", run, ranks=2)
+    assert "no result of the closed division, whose rules fix another --model\n" in done.stderr
+    for ruleset in ("5.1.0", "6.0.0"):
+        (failure,) = failed_rules(log, ruleset)
+        assert "eval_accuracy" in failure and "0.925" in failure
+    logged = events(log)
+    values = {event["key"]: event["value"] for event in logged}
+    expected = dict(train_samples=40, eval_samples=5, global_batch_size=8, gradient_accumulation_steps=2, seed=42)
+    assert values.items() >= (expected | dict(cache_clear=False, opt_learning_rate_training_steps=25)).items()
+
+    def series(key):
+        return [(event["metadata"]["samples_count"] / 8, event["value"]) for event in logged if event["key"] == key]
+
+    assert series("eval_accuracy") == list(zip([20, 25], curve(run, "val_loss"), strict=True))
+    assert series("train_loss") == [(10, curve(run)[9]), (20, curve(run)[19])]
+    assert [event["metadata"]["lr"] for event in logged if event["key"] == "train_loss"] == curve(run, "lr")[10::10]
+    assert [step for step, _ in series("block_start") + series("block_stop")] == [0, 20, 20, 25]
+    assert logged[-1]["key"] == "run_stop" and logged[-1]["metadata"]["status"] == "aborted"
+    assert rows(run)[0]["targets"] == 8 * 15
+
+
+@pytest.mark.parametrize("division", ["closed", "open"])
+def test_a_run_that_reaches_the_target_passes_every_rule(llama, tmp_path, division):
+    example = random_examples([12])[0]
+    data, log = save_rows(tmp_path / "rows", [example] * 13), tmp_path / "result_0.txt"  # learnt by heart
+    flags = dict(preset="mlperf", steps=400, lr=0.02, val_every=10, lora_rank=16, lora_targets=["all-linear"])
+    run = train(llama, [data], tmp_path / "run", mllog=str(log), submission_division=division, **flags)
+    assert not failed_rules(log) and events(log)[-1]["metadata"]["status"] == "success"
+    assert curve(run, "val_loss")[-1] <= 0.925 and rows(run)[-1]["step"] < 400
+
+
+def test_the_clock_starts_after_the_model_is_loaded_and_before_a_row_is_read(llama, tmp_path, monkeypatch):
+    data, log, last_keys = save_rows(tmp_path / "rows", random_examples([9] * 9)), tmp_path / "log.txt", []
+    for owner, name in ((train_lora, "load_model"), (record_files, "read")):
+
+        def spy(*arguments, real=getattr(owner, name)):
+            last_keys.append(events(log)[-1]["key"])
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, name, spy)
+    train(llama, [data], tmp_path / "run", mllog=str(log))
+    assert last_keys == ["lora_alpha", "run_start", "run_start"]
+
+
+def test_a_resumed_run_gets_a_log_of_its_own(llama, packed, tmp_path, capsys):
+    log = tmp_path / "run/result.txt"
+    train(llama, [packed], tmp_path / "run", mllog=str(log), stop_at=3)
+    first = log.read_bytes()
+    train(llama, [packed], tmp_path / "run", mllog=str(log))
+    assert log.read_bytes() == first and "no valid MLPerf timing" in capsys.readouterr().err
+    starts = [event for event in events(log.with_stem("result.1")) if event["key"] == "block_start"]
+    assert starts[0]["metadata"]["samples_count"] == 12
+
+
+def test_a_missing_logger_is_named(llama, packed, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mlperf_logging.mllog.mllog", None)
+    with pytest.raises(UserError, match="pip install mlperf-logging"):
+        train(llama, [packed], tmp_path, mllog=str(tmp_path / "log.txt"))
+
+
+def test_the_dry_run_counts_llama_2_70b_with_no_account(tmp_path):
+    said = launch("train_lora.py", "--preset=mlperf", "--dry_run", cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"}).stdout
+    assert "68,976,648,192 frozen parameters and 44,564,480 in adapters" in said
+    line = next(line for line in said.splitlines() if "on 8 ranks" in line)
+    assert "weights 17.24" in line and "block inputs 10.74" in line and not list(tmp_path.iterdir())
