@@ -26,7 +26,7 @@ WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no":
 @dataclass(kw_only=True)
 class Flags:
     ALIASES: ClassVar[Mapping[str, str]] = {}  # other name -> field
-    untyped: dict[str, Any] = field(default=None, repr=False, compare=False)  # type: ignore[assignment]
+    untyped: dict[str, Any] = field(default=None, repr=False, compare=False)  # type: ignore[arg-type]
     chosen: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
 
     def __new__(cls, **given: Any) -> Any:
@@ -113,7 +113,7 @@ class RunFlags(Flags):
     device: str = "auto"
     """auto, cpu, or an accelerator: cuda, cuda:N, mps (tpu under JAX)."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Of the matmuls; weights stay fp32. auto: bf16 with bf16 units, fp16 with loss scaling on older GPUs, else fp32."""
+    """Of the matmuls; weights stay fp32. auto: bf16 with bf16 units, scaled fp16 on older GPUs, else fp32."""
     compile: bool | None = None
     """Compile the model. auto: where the run is long enough to repay it and a compiler is installed."""
     deterministic: bool = False
@@ -242,11 +242,12 @@ def parse(cls: type[F], description: str | None = None, argv: Sequence[str] | No
                 continue
             name, equals, value = word[2:].partition("=")
             name = name.replace("-", "_")
-            following = words[i + 1] if i + 1 < len(words) and not words[i + 1].startswith("-") else "true"
-            setting = WORDS.get((value if equals else following).lower())
-            if name not in known and name.removeprefix("no_") in booleans:
-                if setting is None or (not equals and following != "true"):
-                    raise UserError(f"{word} takes no value; use --{name[3:]} true|false")
+            following = words[i + 1] if i + 1 < len(words) else "--"
+            is_switch = name in booleans or name.removeprefix("no_") in booleans
+            if not equals and (following.lower() in WORDS if is_switch else re.match(r"-[\d.]", following)):
+                equals, value = "=", words.pop(i + 1)  # argparse would take -1e-3 for a flag
+            setting = WORDS.get(value.lower() if equals else "true")
+            if is_switch and name not in known and setting is not None:
                 name, equals, value, setting = name[3:], "=", str(not setting), not setting
             if name not in known:
                 near = difflib.get_close_matches(name, known, n=1)
@@ -260,4 +261,5 @@ def parse(cls: type[F], description: str | None = None, argv: Sequence[str] | No
     except UserError as error:
         leave(error)
     hints = get_type_hints(cls)
-    return cls(**{name: tuple(value) if get_origin(hints[name]) is tuple else value for name, value in given.items()})
+    given |= {name: tuple(value) for name, value in given.items() if get_origin(hints[name]) is tuple}
+    return cls(**given)

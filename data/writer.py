@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from common.console import UserError, is_speaker, say
 from common.files import digest, lock, read_json, replacing, write_json, writing
 from common.shards import Shard, llmc_header, open_shard
 from data import documents
-from data.documents import Piece
+from data.documents import Blanks, Piece
 from data.files import File
 from data.sources import MANIFEST, local_shard
 from data.tokenizer import Tokenizer
@@ -48,7 +48,7 @@ class Input:
         path = local_shard(self.file)
         return open_shard(path, self.dtype or ("uint16" if path.with_name("meta.pkl").exists() else None))
 
-    def items(self, blanks: dict[str, int]) -> Iterator[Item]:
+    def items(self, blanks: Blanks) -> Iterator[Item]:
         if self.kind == "text":
             return documents.pieces(self.file, self.column, self.encoding, blanks)
         if self.kind == "token parquet":
@@ -57,7 +57,7 @@ class Input:
         return (shard.read(start, start + BATCH_SIZE) for start in range(0, shard.count, BATCH_SIZE))
 
 
-def _batches(inputs: Sequence[Input], start: Place, blanks: dict[str, int]) -> Iterator[tuple[Place, list[Item]]]:
+def _batches(inputs: Sequence[Input], start: Place, blanks: Blanks) -> Iterator[tuple[Place, list[Item]]]:
     batch: list[Item] = []
     size = 0
     for i in range(start[0], len(inputs)):
@@ -69,15 +69,18 @@ def _batches(inputs: Sequence[Input], start: Place, blanks: dict[str, int]) -> I
             if size >= BATCH_SIZE:
                 yield place, batch
                 batch, size = [], 0
+        if batch and inputs[i].kind != "text":  # ready-made ids may be wrong, and the error must name their file
+            yield place, batch
+            batch, size = [], 0
     if batch:
         yield place, batch
 
 
-def _encode(batch: list[Item], tokenizer: Tokenizer | None) -> tuple[np.ndarray, bool]:
+def encode(batch: list[Item], tokenizer: Tokenizer | None) -> tuple[np.ndarray, bool]:
     """A batch's ids, and whether they stand for exactly the bytes of its text."""
     pieces = [item for item in batch if isinstance(item, Piece)]
     if not pieces or tokenizer is None:
-        return np.concatenate(batch, dtype=np.int64, casting="unsafe"), tokenizer is not None and tokenizer.lossless  # type: ignore[call-overload]
+        return np.concatenate(batch, dtype=np.int64, casting="unsafe"), tokenizer is not None and tokenizer.lossless
     spaced = tokenizer.adds_space  # it then puts back the space at which a document was cut
     encoded = tokenizer.encode_batch([p.text.removeprefix(" ") if spaced and not p.opens else p.text for p in pieces])
     counted = sum(int(tokenizer.token_bytes[ids].sum()) for ids in encoded) - spaced * sum(p.opens for p in pieces)
@@ -97,7 +100,7 @@ def _encoded(
     with ThreadPoolExecutor(workers) as pool:
         for entry in itertools.chain(batches, [None]):
             if entry:
-                flying.append((entry[0], pool.submit(_encode, entry[1], tokenizer)))
+                flying.append((entry[0], pool.submit(encode, entry[1], tokenizer)))
             while len(flying) > (2 * workers if entry else 0):
                 place, result = flying.popleft()
                 yield place, *result.result()
@@ -129,7 +132,7 @@ def _write_split(
     """`state["next"]` is where the next shard starts: a batch's place, and how many of its ids are written."""
     vocab_size = tokenizer.vocab_size if tokenizer else 1 << 32
     dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
-    blanks: dict[str, int] = {}
+    blanks = Blanks()
     file, item, used = state["next"]
     stream = _encoded(_batches(inputs, (file, item), blanks), tokenizer, workers)
     progress = _Progress(split, len(inputs), sum(state["shards"].values()))
@@ -138,8 +141,8 @@ def _write_split(
         for place, ids, exact in stream:
             if len(ids) and not 0 <= ids.min() <= ids.max() < vocab_size:
                 raise UserError(
-                    f"{inputs[place[0]].file.url} (or the file after it) has the token id {min(ids.min(), 0) or ids.max()}"
-                    f", outside the vocabulary of {vocab_size}; pass the --tokenizer that made it"
+                    f"{inputs[place[0]].file.url} has the token id {min(ids.min(), 0) or ids.max()}, outside the "
+                    f"vocabulary of {vocab_size}; pass the --tokenizer that made it"
                 )
             if len(ids):
                 state["exact_bytes"] &= exact
@@ -164,18 +167,18 @@ def _write_split(
             state["shards"][name] = count
             state["next"] = [*current[0], used] if current else [len(inputs), 0, 0]
             save()
-    for first, count in blanks.items():
-        say(f"data: passed over {count:,} record(s) without text, the first at {first}")
+    if blanks.count:
+        say(f"data: passed over {blanks.count:,} record(s) or file(s) without text, the first at {blanks.first}")
 
 
-def recipe(splits: dict[str, Sequence[Input]], tokenizer: Tokenizer | None, *options: object) -> str:
+def recipe(splits: Mapping[str, Sequence[Input]], tokenizer: Tokenizer | None, *options: object) -> str:
     """A hash of all that the shards depend on."""
     files = {split: [entry.key for entry in inputs] for split, inputs in splits.items()}
     return digest([FORMAT, files, tokenizer and tokenizer.identity, options])[:24]
 
 
 def write_shards(
-    folder: Path, splits: dict[str, Sequence[Input]], tokenizer: Tokenizer | None,
+    folder: Path, splits: Mapping[str, Sequence[Input]], tokenizer: Tokenizer | None,
     limit: int | None = None, shard_tokens: int = SHARD_TOKENS, workers: int | None = None,
 ) -> dict[str, Any]:  # fmt: skip
     """Make `folder` hold the splits' tokens, doing only what is left to do. Returns its manifest.
