@@ -3,8 +3,8 @@
     python train_lora.py --data my_examples.jsonl
     torchrun --nproc_per_node=8 train_lora.py --preset mlperf --data scrolls_gov_report_8k/ --mllog result_0.txt
 
-On Dolly's instructions, `--preset cpu` takes SmolLM2-135M's validation loss from 2.24 to below 2.09 in about a minute.
-The run folder's export/ is a PEFT adapter. docs/lora.md is the manual.
+On Dolly's instructions, `--preset cpu` takes SmolLM2-135M's validation loss from 2.24 to 2.08 in four minutes on two
+cores. The run folder's export/ is a PEFT adapter. docs/lora.md is the manual.
 
 LoRA: arXiv 2106.09685. Llama: arXiv 2302.13971. The benchmark: llama2_70b_lora of MLPerf Training.
 
@@ -16,6 +16,7 @@ import logging
 import math
 import re
 import shutil
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
@@ -37,7 +38,7 @@ class Config(flags.RunFlags):
     """A set of defaults, which replace those shown here; typed flags win. Default: gpu on CUDA, else cpu."""
     steps: int = None  # type: ignore[assignment]
     """Optimizer steps: the length of the run, and so of the schedule. Default: the preset's, else one epoch."""
-    epochs: float = 1.0
+    epochs: float | None = None
     """The length of the run in passes over the data, in place of --steps."""
     batch_size: int = 16
     """Examples a step, over all ranks."""
@@ -116,6 +117,11 @@ class Config(flags.RunFlags):
     submission_status: str | None = None
     """For the log: onprem, cloud, preview or research. Default: not logged."""
 
+    def settle(self, **values: Any) -> None:
+        """`fill`, also where `auto` was typed."""
+        self.fill(**values)
+        self.__dict__.update(values)
+
 
 TINY, LLAMA2_70B = "tiny-random", "meta-llama/Llama-2-70b-hf"
 MLPERF_RULES: dict[str, Any] = dict(  # what the closed division fixes
@@ -169,14 +175,13 @@ from data.layouts import Ids
 def resolve(config: Config) -> Config:
     """A copy with the untyped flags settled, but for those that depend on the data or the machine."""
     c = replace(config)
-    c.fill(preset="gpu" if pick_device(c.device).type == "cuda" else "cpu")
+    if c.preset is None:
+        c.settle(preset="gpu" if pick_device(c.device).type == "cuda" else "cpu")
     if c.preset not in PRESETS:
         raise UserError(f"--preset {c.preset} is unknown; use one of {', '.join(PRESETS)}")
-    if c.typed("steps") and c.typed("epochs"):
-        raise UserError("--steps and --epochs both set the length of the run; keep one")
-    c.fill(**PRESETS[c.preset] | (dict(steps=None) if c.typed("epochs") else {}))
+    c.fill(**PRESETS[c.preset] | (dict(steps=None) if c.epochs else {}))
     c.require("batch_size micro_tokens lora_rank val_tokens sample_tokens", lambda n: n >= 1, "1 or more")
-    c.require("steps lr weight_decay grad_clip target_loss samples val_from", lambda x: x >= 0, "0 or more")
+    c.require("lr weight_decay grad_clip target_loss samples val_from", lambda x: x >= 0, "0 or more")
     c.require("epochs lora_alpha", lambda x: x > 0, "above 0")
     c.require("seq_len", lambda n: n >= 2, "2 or more")
     c.require("lora_dropout warmup_ratio", lambda x: 0 <= x < 1, "at least 0 and below 1")
@@ -197,7 +202,6 @@ def resolve(config: Config) -> Config:
 
 def check_flags(c: Config, data: "Data", machine: Machine) -> None:
     """Warn about what cannot act."""
-    c.check_run_flags()
     if not c.mllog:
         c.idle("submission_org submission_platform submission_division submission_status", "without --mllog")
     if not c.pack:
@@ -634,16 +638,12 @@ def plan_memory(shape: Shape, config: Config, machine: Machine) -> None:
             "other activations, roughly": inside_block * (2 if recompute else layers) + 10 * LOGITS_AT_ONCE,
         }
 
-    def settle(name: str, value: bool) -> None:
-        config.fill(**{name: value})
-        setattr(config, name, value)  # a typed auto too
-
     if machine.size == 1 and config.fsdp:
         config.idle("fsdp", "in one process; start several with torchrun")
-    settle("fsdp", machine.size > 1 and (frozen * size > memory / 3 if config.fsdp is None else config.fsdp))
+    config.settle(fsdp=machine.size > 1 and (frozen * size > memory / 3 if config.fsdp is None else config.fsdp))
     shards = machine.size if config.fsdp else 1
     if config.activation_checkpointing is None:
-        settle("activation_checkpointing", sum(needs(shards, False).values()) > 0.8 * memory)
+        config.settle(activation_checkpointing=sum(needs(shards, False).values()) > 0.8 * memory)
     say(f"model: {config.model}, {frozen:,} frozen parameters and {trained:,} in adapters")
     for n in [shards] + [8] * (config.dry_run and shards == 1 and frozen * size > 1e10):
         parts = needs(n, config.activation_checkpointing)
@@ -698,8 +698,13 @@ def load_data(config: Config, files: Sequence[list[File]], chat: Chat | None, sh
     train, val = Examples(files[0], *options), Examples(files[1], *options) if files[1] else None
     train, val = examples.split(train, val, config.val_tokens)
     train.with_prompts = config.train_on_prompt
+    steps = math.ceil((config.epochs or 1) * len(train) / config.batch_size)
     if config.steps is None:
-        config.choose(steps=math.ceil(config.epochs * len(train) / config.batch_size))
+        config.settle(steps=steps)
+        if (config.stop_at or 0) > steps:
+            config.idle("stop_at", f"past the last step, {steps}")
+    elif config.epochs and config.steps != steps:
+        raise UserError(f"--epochs {config.epochs:g} is {steps:,} steps, but --steps is {config.steps:,}; keep one")
     if config.preset == "cpu" and not config.target_loss:  # a validation costs as much as a dozen steps
         config.fill(val_every=max(1, config.steps))
     passes = config.steps * config.batch_size / len(train)
@@ -1029,6 +1034,7 @@ class MLLog:
 def main(config: Config) -> Path | None:
     """Train, and return the run folder."""
     config = resolve(config)
+    replace(config, steps=sys.maxsize if config.steps is None else config.steps).check_run_flags()
     if not config.typed("preset"):
         found = "no" if config.preset == "cpu" else "a"
         say(f"preset: {config.preset}, as there is {found} CUDA device (--preset changes it)")
@@ -1054,7 +1060,8 @@ def main(config: Config) -> Path | None:
             mllog.start_clock(shape)
             data = load_data(config, files, chat, shape)
             mllog.data_read(data)
-        check_flags(config, data, machine) if data else config.check_run_flags()
+        if data:
+            check_flags(config, data, machine)
         show_flags(config)
         if config.dry_run:
             return None

@@ -27,6 +27,7 @@ PLAIN_TEMPLATE = (
     r"{% if add_generation_prompt %}{{ '### Assistant:\n' }}{% endif %}"
 )
 TODAY = datetime.date(2024, 7, 26)  # for templates that print the date: a resume tomorrow must see the same tokens
+DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class Marked(NamedTuple):
@@ -94,6 +95,7 @@ class Chat:
         elif template:
             with reading(f"--chat_template {template}"), File.at(Path(template).expanduser()).open() as file:
                 self.origin, tokenizer.chat_template = template, "".join(decode(file, template, None))
+        self._template = DATE_CALL.sub(lambda call: repr(TODAY.strftime(call[2])), tokenizer.get_chat_template())
         specials = {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         specials[tokenizer.eos_token] = tokenizer.eos_token_id
         self.special_ids = set(specials.values())
@@ -104,7 +106,7 @@ class Chat:
         messages = [{"role": turn.role, "content": turn.content} for turn in turns]
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=prompting, strftime_now=TODAY.strftime
+                messages, chat_template=self._template, tokenize=False, add_generation_prompt=prompting
             )
         except Exception as error:  # a template raises what it likes
             raise UserError(
@@ -124,7 +126,7 @@ class Chat:
                 continue
             before = self._render(place, record[:i], prompting=True)
             through = text if i == len(record) - 1 else self._render(place, record[: i + 1])
-            end = len(os.path.commonprefix([through, text]))  # noqa: RUF071
+            end = len(through if text.startswith(through) else os.path.commonprefix([through, text]))  # noqa: RUF071
             if not text.startswith(before) or end <= len(before):
                 raise UserError(
                     f"{place}: the chat template ({self.origin}) writes the turns before answer {len(answers) + 1} in "

@@ -6,11 +6,11 @@ import random
 import numpy as np
 import torch
 import transformers
-from support import prose
 
 import train_lora
 from data.chat import byte_tokenizer
 from data.layouts import Ids
+from support import prose
 
 SIZES = dict(
     vocab_size=259, hidden_size=24, intermediate_size=41, num_hidden_layers=2, num_attention_heads=4,
@@ -43,10 +43,11 @@ def write_records(path, records):
 
 def alpaca(count, seed=0):
     draw = random.Random(seed)
-    return [
-        {"instruction": prose(draw.randint(1, 40), draw.random()), "output": prose(90, draw.random())[: draw.randint(1, 90)]}
-        for _ in range(count)
-    ]  # fmt: skip
+
+    def text(longest):
+        return prose(longest, draw.random())[: draw.randint(1, longest)]
+
+    return [{"instruction": text(60), "output": text(90)} for _ in range(count)]
 
 
 def random_examples(lengths, seed=0):

@@ -11,13 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lora_support import alpaca, write_records
-from support import hub_model, prose
 
 import train_lora
 from common.console import UserError
 from data import examples, layouts, pairs
 from data.chat import Chat, byte_tokenizer, load_tokenizer
 from data.examples import Examples
+from support import hub_model, prose
 
 CHATML = (
     "{% for m in messages %}{{ '<bos>' + m.role + '\\n' + m.content | trim + '<eos>\\n' }}{% endfor %}"
@@ -244,7 +244,11 @@ def test_files_of_the_wrong_kind_are_refused(tmp_path):
     np.save(tmp_path / "train.npy", np.array([{"input_ids": [1]}]))
     (tmp_path / "notes.txt").write_text("Some prose.")
     pyarrow.parquet.write_table(pyarrow.table({"text": ["a"]}), tmp_path / "a.parquet")
-    for name, message in [("train.npy", "name the parquet"), ("notes.txt", "plain text"), ("a.parquet", "columns text")]:
+    for name, message in [
+        ("train.npy", "name the parquet"),
+        ("notes.txt", "plain text"),
+        ("a.parquet", "columns text"),
+    ]:
         with pytest.raises(UserError, match=message):
             read(tmp_path / name)
 

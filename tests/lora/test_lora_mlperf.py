@@ -8,11 +8,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from lora_support import random_examples, save_model, train
-from support import curve, launch, rows
 
 import train_lora
 from common.console import UserError
 from data import records as record_files
+from support import curve, launch, rows
 
 
 def events(path):
@@ -44,7 +44,9 @@ def packed(tmp_path_factory):
 def test_a_small_runs_log_is_true_and_fails_only_on_the_target(packed, tmp_path):
     model, log, run = save_model(tmp_path / "base", tokenizer=False), tmp_path / "result_0.txt", tmp_path / "run"
     flags = "--preset mlperf --device cpu --precision fp32 --steps 25 --val_every 5 --micro_tokens 32 --log_every 1"
-    done = launch("train_lora.py", *flags.split(), "--model", model, "--data", packed, "--mllog", log, "--out_dir", run, ranks=2)
+    done = launch(
+        "train_lora.py", *flags.split(), "--model", model, "--data", packed, "--mllog", log, "--out_dir", run, ranks=2
+    )
     assert "no result of the closed division, whose rules fix another --model\n" in done.stderr
     for ruleset in ("5.1.0", "6.0.0"):
         (failure,) = failed_rules(log, ruleset)
@@ -66,20 +68,22 @@ def test_a_small_runs_log_is_true_and_fails_only_on_the_target(packed, tmp_path)
 
 
 @pytest.mark.parametrize("division", ["closed", "open"])
-def test_a_run_that_reaches_the_target_passes_every_rule(llama, tmp_path, division):
-    example = random_examples([12])[0]
+def test_a_run_that_reaches_the_target_passes_every_rule(tmp_path, division):
+    example = random_examples([5])[0]
     data, log = save_rows(tmp_path / "rows", [example] * 13), tmp_path / "result_0.txt"  # learnt by heart
-    flags = dict(preset="mlperf", steps=400, lr=0.02, val_every=10, lora_rank=16, lora_targets=["all-linear"])
-    run = train(llama, [data], tmp_path / "run", mllog=str(log), submission_division=division, **flags)
+    flags = dict(preset="mlperf", steps=200, lr=0.01, val_every=5, lora_rank=16, lora_dropout=0.0)
+    model = save_model(tmp_path / "base", initializer_range=0.6)  # its head is steep enough for a low loss
+    run = train(model, [data], tmp_path / "run", mllog=str(log), submission_division=division, **flags)
     assert not failed_rules(log) and events(log)[-1]["metadata"]["status"] == "success"
-    assert curve(run, "val_loss")[-1] <= 0.925 and rows(run)[-1]["step"] < 400
+    assert curve(run, "val_loss")[-1] <= 0.925 and rows(run)[-1]["step"] < 200
 
 
 def test_the_clock_starts_after_the_model_is_loaded_and_before_a_row_is_read(llama, tmp_path, monkeypatch):
     data, log, last_keys = save_rows(tmp_path / "rows", random_examples([9] * 9)), tmp_path / "log.txt", []
     for owner, name in ((train_lora, "load_model"), (record_files, "read")):
+        real = getattr(owner, name)
 
-        def spy(*arguments, real=getattr(owner, name)):
+        def spy(*arguments, real=real):
             last_keys.append(events(log)[-1]["key"])
             return real(*arguments)
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 from lora_support import edit_json, save_model, train
 from safetensors.torch import load_file, save_file
-from support import refusal
 
 from common.console import UserError
+from support import refusal
 
 
 @pytest.fixture

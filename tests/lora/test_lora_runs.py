@@ -13,12 +13,13 @@ import torch
 import transformers
 from lora_support import alpaca, edit_json, gap, padded, save_model, train, write_records
 from safetensors.torch import load_file, save_file
-from support import command, curve, hub_model, launch, rows
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import train_lora
 from common.console import Diverged, UserError
 from common.state import Saved
 from data import examples
+from support import command, curve, hub_model, launch, rows
 
 SCRIPT = "train_lora.py"
 # Three examples on two ranks, a few tokens at a time: the ranks have unequal work, and A has fewer rows than ranks.
@@ -81,7 +82,9 @@ def test_export_and_merge_give_our_logits(unbroken, llama):
     assert gap(ours(ids), train_lora.build_model(train_lora.Config(model=str(unbroken / "export/merged")))(ids)) < 1e-5
     assert gap(ours(ids), load_base(llama)(ids).logits) > 0.05
     tokenizer = transformers.AutoTokenizer.from_pretrained(unbroken / "export/merged")
-    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "q"}], add_generation_prompt=True, tokenize=False)
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "q"}], add_generation_prompt=True, tokenize=False
+    )
     assert prompt == "<bos>### User:\nq\n\n### Assistant:\n"
 
 
@@ -127,7 +130,9 @@ def test_sigterm_saves_and_the_resume_is_exact(llama, records, tmp_path):
     flags, run = AWKWARD | dict(steps=10**6, warmup_ratio=0.0, samples=0), tmp_path / "run"
     process = subprocess.Popen(command(SCRIPT, *arguments(model=llama, data=records, out_dir=run, **flags)))
     try:
-        while process.poll() is None and not ((run / "metrics.jsonl").exists() and '"lr"' in (run / "metrics.jsonl").read_text()):
+        while process.poll() is None and not (
+            (run / "metrics.jsonl").exists() and '"lr"' in (run / "metrics.jsonl").read_text()
+        ):
             time.sleep(0.02)
         process.terminate()
         assert process.wait(60) == 128 + signal.SIGTERM
@@ -141,7 +146,7 @@ def test_sigterm_saves_and_the_resume_is_exact(llama, records, tmp_path):
 
 def test_compiled_blocks_give_the_same_losses(unbroken, llama, records, tmp_path, monkeypatch):
     """Traced forward and backward, once for all layers and lengths. Inductor's C++ would take a minute more."""
-    real, graphs = torch.compile, torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
+    real, graphs = torch.compile, CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", lambda part, **options: real(part, backend=graphs, fullgraph=True, **options))
     monkeypatch.setattr("common.devices.Machine.should_compile", lambda *_: True)
     run = train(llama, [records], tmp_path, activation_checkpointing=True, **AWKWARD)
