@@ -166,7 +166,7 @@ from common.pretrained import Pretrained
 from common.run import Run, show_flags
 from common.state import TorchState
 from data import examples
-from data.chat import Chat, byte_tokenizer, load_tokenizer
+from data.chat import Chat, byte_tokenizer, load_tokenizer, shared_vocabulary
 from data.examples import Examples
 from data.files import File
 from data.layouts import Ids
@@ -450,7 +450,7 @@ class HeadLoss(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         (grad,) = ctx.saved_tensors
         return (grad.float() * upstream).to(grad.dtype), None, None
 
@@ -527,11 +527,12 @@ def tiny_random_model() -> str:
 
 
 def find_base(config: Config) -> tuple[Pretrained, Shape]:
-    """The base model's files and shape, checked against each other. A dry run downloads no weights."""
     base = Pretrained(tiny_random_model() if config.model == TINY else config.model)
-    shape = read_shape(config.model, base.config)
-    if config.dry_run and base.on_hub:
-        return base, shape
+    return base, read_shape(config.model, base.config)
+
+
+def check_weights(base: Pretrained, shape: Shape, config: Config) -> Shape:
+    """Fetch the weights if need be, and hold them to the shape. A head that is stored is used, tied or not."""
     shape = replace(shape, tied=shape.tied and "lm_head.weight" not in base.places)
     found = {name: base.shape(name) for name in base.places if not name.endswith("rotary_emb.inv_freq")}
     wanted = {name: list(p.shape) for name, p in skeleton(shape, config).frozen().items()}
@@ -540,7 +541,7 @@ def find_base(config: Config) -> tuple[Pretrained, Shape]:
             f"--model {config.model} does not match its config.json: {odd[0]} is {found.get(odd[0], 'absent')} and "
             f"should be {wanted.get(odd[0], 'absent')} ({len(odd)} tensors differ); name an ordinary checkpoint"
         )
-    return base, shape
+    return shape
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -575,7 +576,7 @@ def load_model(base: Pretrained, shape: Shape, config: Config, machine: Machine 
             local(layer.lora_B).zero_()
             if layer.lora_A is not None:  # drawn whole, so that it is the same on any number of ranks
                 draw, n_in = np.random.default_rng([config.seed, *name.encode()]), layer.lora_A.size(1)
-                A = draw.uniform(-1, 1, layer.lora_A.shape) / math.sqrt(n_in)
+                A = (draw.uniform(-1, 1, layer.lora_A.shape) / math.sqrt(n_in)).astype(np.float32)
                 local(layer.lora_A).copy_(torch.from_numpy(A[my_rows(layer.lora_A)]))
                 layer.channel_noise = torch.from_numpy(draw.integers(1 << 32, size=n_in)).to(device)
     if machine:
@@ -586,7 +587,8 @@ def load_model(base: Pretrained, shape: Shape, config: Config, machine: Machine 
 def build_model(config: Config) -> Llama:
     """The pretrained model with fresh adapters, in fp32 on the CPU."""
     config = resolve(config)
-    return load_model(*find_base(config), config)
+    base, shape = find_base(config)
+    return load_model(base, check_weights(base, shape, config), config)
 
 
 def use_fast_paths(model: Llama, machine: Machine, flash: bool) -> None:
@@ -646,7 +648,7 @@ def plan_memory(shape: Shape, config: Config, machine: Machine) -> None:
         config.settle(activation_checkpointing=sum(needs(shards, False).values()) > 0.8 * memory)
     say(f"model: {config.model}, {frozen:,} frozen parameters and {trained:,} in adapters")
     for n in [shards] + [8] * (config.dry_run and shards == 1 and frozen * size > 1e10):
-        parts = needs(n, config.activation_checkpointing)
+        parts = needs(n, bool(config.activation_checkpointing))
         listing = "; ".join(f"{name} {amount / 1e9:,.2f}" for name, amount in parts.items() if amount)
         where = f"with FSDP on {n} ranks" if n > 1 else "without FSDP"
         say(f"memory per device {where}, for {tokens:,} tokens: {sum(parts.values()) / 1e9:,.2f} GB ({listing})")
@@ -688,8 +690,13 @@ class Data(NamedTuple):
 def load_chat(config: Config, base: Pretrained | None) -> Chat | None:
     """None for a model that came without a tokenizer, which can still train on ids."""
     has_own = base and any((base.folder / name).exists() for name in pretrained.TOKENIZER_FILES)
-    name = config.tokenizer or (str(base.folder) if base and has_own else None)
-    return Chat(load_tokenizer(name), config.chat_template) if name else None
+    own = str(base.folder) if base and has_own else None
+    if not (name := config.tokenizer or own):
+        return None
+    tokenizer = load_tokenizer(name)
+    if config.tokenizer and own and (shared := shared_vocabulary(tokenizer, own)) < 0.9:
+        raise UserError(f"--tokenizer {name} agrees with only {shared:.0%} of the model's own ids; leave the flag out")
+    return Chat(tokenizer, config.chat_template)
 
 
 def load_data(config: Config, files: Sequence[list[File]], chat: Chat | None, shape: Shape) -> Data:
@@ -1050,8 +1057,11 @@ def main(config: Config) -> Path | None:
     chat = load_chat(config, base)
     timed = config.mllog and not config.dry_run  # MLPerf's clock starts after loading the model, before reading a row
     data = None if timed or lacks_data else load_data(config, files, chat, shape)
-    with Machine(config) as machine, MLLog(config, machine) as mllog:
-        plan_memory(shape, config, machine)
+    machine = Machine(config)
+    plan_memory(shape, config, machine)
+    if base and not (config.dry_run and base.on_hub):  # the last of the checks, as it may download a lot
+        shape = check_weights(base, shape, config)
+    with machine, MLLog(config, machine) as mllog:
         model = None
         if base and timed:
             model = prepare_model(

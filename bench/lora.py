@@ -44,7 +44,7 @@ def train_peer(collator: str, argv: list[str]) -> None:
     batches = [[data.train[i] for i in train_lora.chosen_for(s, data.train, c)] for s in range(1, c.steps + 1)]
     records = [{"input_ids": e.ids.tolist(), "labels": e.labels.tolist()} for batch in batches for e in batch]
     model = transformers.AutoModelForCausalLM.from_pretrained(base.folder, dtype=machine.dtype, use_cache=False)
-    adapters = peft.LoraConfig(
+    settings: dict[str, Any] = dict(
         r=c.lora_rank, lora_alpha=c.lora_alpha, lora_dropout=c.lora_dropout, target_modules=list(c.lora_targets),
         task_type="CAUSAL_LM",
     )  # fmt: skip
@@ -66,7 +66,8 @@ def train_peer(collator: str, argv: list[str]) -> None:
     )  # fmt: skip
     padded = transformers.DataCollatorForSeq2Seq(tokenizer)
     collate = padded if collator == "padded" else transformers.DataCollatorWithFlattening()
-    trainer = transformers.Trainer(peft.get_peft_model(model, adapters), arguments, collate, records, callbacks=[Clock])
+    model = peft.get_peft_model(model, peft.LoraConfig(**settings))
+    trainer = transformers.Trainer(model, arguments, collate, records, callbacks=[Clock])
     trainer.train()
     losses = [row["loss"] for row in trainer.state.log_history if "loss" in row]
     with Path(str(c.out_dir), "metrics.jsonl").open("w") as file:

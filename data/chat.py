@@ -78,6 +78,15 @@ def load_tokenizer(name: str) -> Any:
         raise UserError(f"cannot load the tokenizer of {name}: {reason(error)}; name one with --tokenizer") from error
 
 
+def shared_vocabulary(tokenizer: Any, name: str) -> float:
+    """The share of the named tokenizer's pieces that have the same id in this one; 1 if it cannot be loaded."""
+    try:
+        theirs = load_tokenizer(name).get_vocab()
+    except UserError:
+        return 1.0
+    return len(theirs.items() & tokenizer.get_vocab().items()) / len(theirs)
+
+
 class Chat:
     """`template` is a Jinja file, `plain`, or None for the tokenizer's own if it has one."""
 
@@ -120,7 +129,8 @@ class Chat:
             eos = self.tokenizer.eos_token
             text = record.prompt + record.completion.removesuffix(eos) + eos
             return Marked(text, [(len(record.prompt), len(text))], False, True)
-        text, answers, closing = self._render(place, record), [], None
+        text, closing = self._render(place, record), None
+        answers: list[tuple[int, int]] = []
         for i, turn in enumerate(record):
             if not turn.is_answer:
                 continue

@@ -151,6 +151,8 @@ class Examples:
             if not _is_whole(self.folder):
                 if (size := sum(file.size or 0 for file in files)) > 2e7:
                     say(f"tokenizing {self.name} ({size / 1e6:,.0f} MB), once")
+                for draft in self.folder.glob(".*.tmp"):  # of a process that was killed
+                    draft.unlink()
                 _write(self.folder, files, chat, seq_len, vocab_size, encoding)
         self.report = report = read_json(self.folder / "report.json")
         causes = []

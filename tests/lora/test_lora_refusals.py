@@ -81,6 +81,20 @@ def test_bad_model_folders(llama, refused, tmp_path):
     refused(save_model(tmp_path / "bare", tokenizer=False), "line 1 is text, and the model has no tokenizer")
 
 
+def test_another_models_tokenizer_of_the_same_size(llama, refused, tmp_path):
+    path = shutil.copytree(llama, tmp_path / "other") / "tokenizer.json"
+    model = json.loads(path.read_text())["model"]
+    edit_json(path, model=model | {"vocab": {piece: i if i < 2 else 259 - i for piece, i in model["vocab"].items()}})
+    refused(llama, "agrees with only 1% of the model's own ids", tokenizer=str(path))
+
+
+def test_bad_data_and_a_model_too_large_are_refused_before_any_weight_is_asked_for(llama, refused, tmp_path):
+    base = shutil.copytree(llama, tmp_path / "base", ignore=shutil.ignore_patterns("model*"))
+    refused(base, "nothing to learn from", seq_len=8)
+    edit_json(base / "config.json", intermediate_size=10**12)
+    refused(base, "the weights need .* GB on a device with")
+
+
 def test_an_unsupported_architecture_on_the_command_line(records, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     message = refusal("train_lora.py", "--model", tmp_path, "--data", records, cwd=tmp_path)

@@ -145,12 +145,14 @@ def test_sigterm_saves_and_the_resume_is_exact(llama, records, tmp_path):
 
 
 def test_compiled_blocks_give_the_same_losses(unbroken, llama, records, tmp_path, monkeypatch):
-    """Traced forward and backward, once for all layers and lengths. Inductor's C++ would take a minute more."""
+    """Traced forward and backward, for all lengths, before the clock starts. Inductor would take a minute more."""
     real, graphs = torch.compile, CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", lambda part, **options: real(part, backend=graphs, fullgraph=True, **options))
     monkeypatch.setattr("common.devices.Machine.should_compile", lambda *_: True)
+    loop, counts = train_lora.train, []
+    monkeypatch.setattr(train_lora, "train", lambda *parts: (counts.append(graphs.frame_count), loop(*parts)))
     run = train(llama, [records], tmp_path, activation_checkpointing=True, **AWKWARD)
-    assert curve(run) == pytest.approx(curve(unbroken), abs=1e-5) and 2 <= graphs.frame_count <= 6
+    assert curve(run) == pytest.approx(curve(unbroken), abs=1e-5) and 0 < counts[0] == graphs.frame_count
 
 
 def test_fp16_skips_overflows_and_learns(llama, records, tmp_path):
