@@ -549,6 +549,13 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def draw_adapter(name: str, n_in: int, config: Config) -> tuple[Tensor, Tensor]:
+    """A projection's first A and its dropout's bits: drawn whole, so that they are the same on any number of ranks."""
+    draw = np.random.default_rng([config.seed, *name.encode()])
+    A = draw.uniform(-1, 1, (config.lora_rank, n_in)) / math.sqrt(n_in)
+    return torch.from_numpy(A).float(), torch.from_numpy(draw.integers(1 << 32, size=n_in))
+
+
 @torch.no_grad()
 def load_model(base: Pretrained, shape: Shape, config: Config, machine: Machine | None = None) -> Llama:
     """Shard first and allocate second, so that a rank only ever reads and holds its own rows."""
@@ -574,11 +581,10 @@ def load_model(base: Pretrained, shape: Shape, config: Config, machine: Machine 
     for name, layer in model.named_modules():
         if isinstance(layer, Projection) and layer.lora_B is not None:
             local(layer.lora_B).zero_()
-            if layer.lora_A is not None:  # drawn whole, so that it is the same on any number of ranks
-                draw, n_in = np.random.default_rng([config.seed, *name.encode()]), layer.lora_A.size(1)
-                A = (draw.uniform(-1, 1, layer.lora_A.shape) / math.sqrt(n_in)).astype(np.float32)
-                local(layer.lora_A).copy_(torch.from_numpy(A[my_rows(layer.lora_A)]))
-                layer.channel_noise = torch.from_numpy(draw.integers(1 << 32, size=n_in)).to(device)
+            if layer.lora_A is not None:
+                A, noise = draw_adapter(name, layer.lora_A.size(1), config)
+                local(layer.lora_A).copy_(A[my_rows(layer.lora_A)])
+                layer.channel_noise = noise.to(device)
     if machine:
         say(f"weights: read {read:,} of {sum(p.numel() for p in model.frozen().values()):,} on this rank")
     return model

@@ -2,13 +2,19 @@
 
     python bench/lora.py --data train.jsonl --steps 16
 
-It takes train_lora.py's flags. Each contender is a process of its own, and trains the same adapters on the same
-batches at the same precision. The Trainer runs twice: with padded batches, its default, and with its padding-free
-collator. The first step is not timed. Needs peft and accelerate.
+It takes train_lora.py's flags. Each contender is a process of its own on one device, and trains the same initial
+adapters on the same batches, with the precision, recomputation and compilation that train_lora.py settled on. The
+first step is not timed. Needs peft and accelerate. --peers chooses among the Trainer's set-ups (default: all):
+
+    accumulating   one example at a time, with gradient accumulation
+    padded         the whole batch at once, padded: its default
+    padding-free   the whole batch at once, end to end
 """
 
+import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -22,11 +28,11 @@ sys.path.insert(0, str(ROOT))
 from common.console import UserError, launch
 from common.metrics import read_rows
 
-PEERS = {"padded": "Trainer + PEFT", "padding-free": "Trainer + PEFT, padding-free"}
+PEERS = ("accumulating", "padded", "padding-free")
 QUIET = ["--log_every=1", "--val_every=0", "--val_tokens=1", "--save_every=0", "--samples=0"]
 
 
-def train_peer(collator: str, argv: list[str]) -> None:
+def train_peer(peer: str, argv: list[str]) -> None:
     """Leave a metrics.jsonl like ours in --out_dir."""
     import peft
     import transformers
@@ -57,18 +63,26 @@ def train_peer(collator: str, argv: list[str]) -> None:
             machine.synchronize()
             times.append(time.perf_counter())
 
+    at_once = 1 if peer == "accumulating" else c.batch_size
     arguments = transformers.TrainingArguments(
-        c.out_dir, max_steps=c.steps, per_device_train_batch_size=c.batch_size, train_sampling_strategy="sequential",
+        c.out_dir, max_steps=c.steps, per_device_train_batch_size=at_once, train_sampling_strategy="sequential",
+        gradient_accumulation_steps=c.batch_size // at_once, torch_compile=bool(c.compile),
         learning_rate=c.lr, lr_scheduler_type="cosine", warmup_steps=c.warmup_ratio, weight_decay=c.weight_decay,
         max_grad_norm=c.grad_clip, bf16=machine.precision == "bf16", fp16=machine.precision == "fp16",
         gradient_checkpointing=bool(c.activation_checkpointing), use_cpu=machine.device.type == "cpu",
         logging_steps=1, save_strategy="no", report_to="none", disable_tqdm=True,
     )  # fmt: skip
+    if arguments.train_batch_size != at_once:
+        raise UserError("the Trainer would spread over several GPUs; name one in CUDA_VISIBLE_DEVICES")
     padded = transformers.DataCollatorForSeq2Seq(tokenizer)
-    collate = padded if collator == "padded" else transformers.DataCollatorWithFlattening()
+    collate = transformers.DataCollatorWithFlattening() if peer == "padding-free" else padded
     model = peft.get_peft_model(model, peft.LoraConfig(**settings))
+    for name, p in model.named_parameters():
+        if found := re.search(r"(layers\..*)\.lora_A", name):
+            p.data.copy_(train_lora.draw_adapter(found[1], p.size(1), c)[0])
     trainer = transformers.Trainer(model, arguments, collate, records, callbacks=[Clock])
-    trainer.train()
+    with machine:  # which sets the processor up as it does for train_lora.py
+        trainer.train()
     losses = [row["loss"] for row in trainer.state.log_history if "loss" in row]
     with Path(str(c.out_dir), "metrics.jsonl").open("w") as file:
         for step, (loss, moment, batch) in enumerate(zip(losses, times, batches, strict=True), 1):
@@ -76,12 +90,31 @@ def train_peer(collator: str, argv: list[str]) -> None:
             print(json.dumps(row | {"peak_memory_bytes": machine.peak_memory_bytes()}), file=file)
 
 
-def measure(command: list[str]) -> tuple[dict[str, float], str]:
+def one_device(device: str) -> tuple[str, dict[str, str]]:
+    """--device and the environment for all contenders. The Trainer multiplies its batch by the GPUs that it sees."""
+    kind, _, number = device.partition(":")
+    if kind not in ("auto", "cuda") or not re.fullmatch(r"\d*", number):
+        return device, {}
+    gpu, visible = str(int(number or 0)), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
+        gpu = dict(enumerate(visible.split(","))).get(int(gpu), "")
+    return kind, {"CUDA_VISIBLE_DEVICES": gpu}
+
+
+def settled_flags(output: str) -> list[str]:
+    """What train_lora.py made of the flags that it settles by itself."""
+    recomputes, compiles = "activation_checkpointing=True" in output, "compile: on" in output
+    return [f"--activation_checkpointing={recomputes}".lower(), f"--compile={compiles}".lower()]
+
+
+def measure(name: str, command: list[str], env: dict[str, str]) -> tuple[dict[str, float], str]:
     """A contender's figures, and what it printed."""
     with tempfile.TemporaryDirectory() as folder:
-        done = subprocess.run([sys.executable, *command, f"--out_dir={folder}"], capture_output=True, text=True)
+        command = [sys.executable, *command, *QUIET, f"--out_dir={folder}"]
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
         if done.returncode:
-            raise UserError(f"{Path(command[0]).name} failed: {done.stderr.strip().splitlines()[-1]}")
+            last = done.stderr.strip().rpartition("\n")[2] or "it left no message, so memory may have run out"
+            raise UserError(f"{name} failed with status {done.returncode}: {last}")
         rows = [row for row in read_rows(Path(folder, "metrics.jsonl")) if "loss" in row]
     if len(rows) < 2:
         raise UserError("the first step is not timed; pass --steps 2 or more")
@@ -93,20 +126,28 @@ def measure(command: list[str]) -> tuple[dict[str, float], str]:
 def main(argv: list[str]) -> None:
     if {"-h", "--help"} & set(argv):
         return print(__doc__)
-    if collator := os.environ.get("LORA_BENCH_PEER"):
-        return train_peer(collator, argv)
-    ours, output = measure([str(ROOT / "train_lora.py"), *argv, *QUIET])
+    if peer := os.environ.get("LORA_BENCH_PEER"):
+        return train_peer(peer, argv)
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--device", default="auto")
+    own, argv = parser.parse_known_args(argv)
+    device, env = one_device(own.device)
+    argv.append(f"--device={device}")
+    ours, output = measure("train_lora.py", [str(ROOT / "train_lora.py"), *argv], env)
+    settled = settled_flags(output)
     print(*(line for line in output.splitlines() if line.startswith(("device:", "model:", "data: training"))), sep="\n")
-    print(f"{ours['steps'] - 1} timed steps\n\n{'':30} answer tokens/s   peak GB   first loss   last loss")
+    print(f"{ours['steps'] - 1} timed steps, all with", *settled)
+    print(f"\n{'':30} answer tokens/s   peak GB   first loss   last loss")
 
     def show(name: str, m: dict[str, float]) -> None:
         print(f"{name:30} {m['rate']:15,.1f} {m['peak'] / 1e9:9.2f} {m['first']:12.4f} {m['last']:11.4f}", flush=True)
 
     show("train_lora.py", ours)
     ratios = []
-    for collator, name in PEERS.items():
-        os.environ["LORA_BENCH_PEER"] = collator
-        show(name, theirs := measure([__file__, *argv, *QUIET])[0])
+    for peer in own.peers:
+        name = f"Trainer + PEFT, {peer}"
+        show(name, theirs := measure(name, [__file__, *argv, *settled], env | {"LORA_BENCH_PEER": peer})[0])
         speed, memory = ours["rate"] / theirs["rate"], ours["peak"] / theirs["peak"]
         ratios.append(f"against {name}: {speed:.2f}x the speed in {memory:.2f}x the memory")
     print("", *ratios, sep="\n")
