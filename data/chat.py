@@ -34,7 +34,8 @@ class Marked(NamedTuple):
     text: str
     answers: list[tuple[int, int]]  # ranges of characters
     is_templated: bool
-    has_end_token: bool
+    end_token: str | None  # of the last answer
+    altered: tuple[str, ...] = ()  # the roles of the turns whose text the template did not write in full
 
 
 def byte_tokenizer() -> Any:
@@ -128,9 +129,10 @@ class Chat:
         if isinstance(record, Completion):
             eos = self.tokenizer.eos_token
             text = record.prompt + record.completion.removesuffix(eos) + eos
-            return Marked(text, [(len(record.prompt), len(text))], False, True)
+            return Marked(text, [(len(record.prompt), len(text))], False, eos)
         text, closing = self._render(place, record), None
         answers: list[tuple[int, int]] = []
+        altered = {turn.role for turn in record if turn.content.strip() not in text}
         for i, turn in enumerate(record):
             if not turn.is_answer:
                 continue
@@ -143,10 +145,11 @@ class Chat:
                     "another way once the answer follows, so it cannot be found; pass --chat_template FILE or plain"
                 )
             found = text.find(turn.content.strip(), len(before), end)  # a template may rewrite the text
+            altered |= {turn.role} if found < 0 else set()
             after = len(before) if found < 0 else found + len(turn.content.strip())
             closing = self._special.search(text, after, end)
             answers.append((len(before), closing.end() if closing else end))
-        return Marked(text, answers, True, closing is not None)
+        return Marked(text, answers, True, closing[0] if closing else None, tuple(sorted(altered)))
 
     def encode(self, batch: Sequence[Marked]) -> list[Ids]:
         """Each text is tokenized whole. A token that holds any character of an answer is a target."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from common.batches import IGNORE
 from common.console import UserError, redact, say, warn
-from common.files import cache_dir, digest, file_digest, lock, read_json, replacing, write_json
+from common.files import cache_dir, digest, file_digest, lock, read_json, replacing, write_json, writing
 from common.folder import public
 from data import layouts, pairs, records, sources
 from data.chat import PROMPT, Chat, Marked
@@ -23,6 +23,12 @@ from data.layouts import Ids
 PIECE = 256  # records tokenized at a time, on all cores
 NAMED = 5  # of the records that are left out for one cause, so many are named on the console
 CUT_OFF = "with the answer cut off entirely"
+UNUSED = "the key {} is left out, as the record's layout has no place for it; move its text to a key that is read"
+ALTERED = "the chat template drops or rewrites {} text; to train on it as it is, pass --chat_template FILE or plain"
+
+
+class NoTokenizer(UserError):
+    """The records are text, and nothing can turn them into ids."""
 
 
 def find(data: Sequence[str], val_data: Sequence[str]) -> tuple[list[File], list[File]]:
@@ -75,16 +81,27 @@ def _encoded(
 ) -> Iterator[tuple[str, Ids | str]]:
     """Each record's place, and its tokens or why it has none."""
     stream = _records(files, encoding)
-    while piece := [(place, layouts.parse(place, record)) for place, record in itertools.islice(stream, PIECE)]:
+
+    def note(loss: str, place: str) -> None:
+        count, first = report["lost"].get(loss, (0, redact(place)))
+        report["lost"][loss] = count + 1, first
+
+    while raw := list(itertools.islice(stream, PIECE)):
+        piece = [(place, layouts.parse(place, record)) for place, record in raw]
         texts: dict[int, Marked] = {}
         for i, (place, parsed) in enumerate(piece):
             if not isinstance(parsed, Ids | str):
                 if chat is None:
-                    raise UserError(f"{place} is text, and the model has no tokenizer; name one with --tokenizer")
+                    raise NoTokenizer(f"{place} is text, and the model has no tokenizer; name one with --tokenizer")
                 texts[i] = chat.mark(place, parsed)
                 report["text"] += 1
                 report["templated"] += texts[i].is_templated
-                report["endless"] += not texts[i].has_end_token
+                report["endless"] += not (end := texts[i].end_token)
+                report["end_tokens"] += [end] * (end not in (None, *report["end_tokens"]))
+                for key in layouts.unused_keys(raw[i][1], parsed):
+                    note(UNUSED.format(key), place)
+                for role in texts[i].altered:
+                    note(ALTERED.format(role), place)
         encoded = dict(zip(texts, chat.encode(list(texts.values())) if chat else [], strict=True))
         for i, (place, parsed) in enumerate(piece):
             if isinstance(parsed, Ids) and (odd := parsed.labels[(parsed.labels < 0) & (parsed.labels != IGNORE)]).size:
@@ -96,7 +113,8 @@ def _write(
     folder: Path, files: Sequence[File], chat: Chat | None, seq_len: int, vocab_size: int, encoding: str | None
 ) -> None:
     """tokens.bin has (id, label) pairs, and index.bin each example's (start, length, answer tokens)."""
-    report: dict[str, Any] = dict(records=0, text=0, templated=0, endless=0, truncated=0, left_out={})
+    report: dict[str, Any] = dict(records=0, text=0, templated=0, endless=0, truncated=0)
+    report |= dict(left_out={}, lost={}, end_tokens=[])
     checksum, start = hashlib.sha256(), 0
     with (
         replacing(folder / "tokens.bin") as tokens,
@@ -138,15 +156,26 @@ def _is_whole(folder: Path) -> bool:
         return False
 
 
+def _folder(files: Sequence[File], chat: Chat | None, seq_len: int, vocab_size: int, encoding: str | None) -> Path:
+    code = [file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))]  # a copy may be edited
+    recipe = [[file.key for file in files], chat and chat.identity, seq_len, vocab_size, encoding, code]
+    return cache_dir("examples", digest(recipe)[:24])
+
+
+def forget(files: Sequence[File], chat: Chat | None, seq_len: int, vocab_size: int, encoding: str | None) -> None:
+    """Make the next `Examples` with these arguments read the records anew."""
+    folder = _folder(files, chat, seq_len, vocab_size, encoding)
+    with lock(folder / ".lock", wait=True), writing(folder):  # type: ignore[union-attr]
+        (folder / "report.json").unlink(missing_ok=True)
+
+
 class Examples:
     """`examples[i]` is (ids, labels), unshifted, with IGNORE where there is no loss. Each ends with a target."""
 
     def __init__(
         self, files: Sequence[File], chat: Chat | None, seq_len: int, vocab_size: int, encoding: str | None = None
     ) -> None:
-        code = [file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))]  # a copy may be edited
-        recipe = [[file.key for file in files], chat and chat.identity, seq_len, vocab_size, encoding, code]
-        self.folder, self.name = cache_dir("examples", digest(recipe)[:24]), sources.mention(list(files))
+        self.folder, self.name = _folder(files, chat, seq_len, vocab_size, encoding), sources.mention(list(files))
         with lock(self.folder / ".lock", wait=True):  # type: ignore[union-attr]
             if not _is_whole(self.folder):
                 if (size := sum(file.size or 0 for file in files)) > 2e7:
@@ -154,7 +183,7 @@ class Examples:
                 for draft in self.folder.glob(".*.tmp"):  # of a process that was killed
                     draft.unlink()
                 _write(self.folder, files, chat, seq_len, vocab_size, encoding)
-        self.report = report = read_json(self.folder / "report.json")
+            self.report = report = read_json(self.folder / "report.json")
         causes = []
         for cause, (count, places) in report["left_out"].items():
             more = f"; and {count - NAMED:,} more, listed in {self.folder / 'left_out.txt'}" * (count > NAMED)
@@ -166,10 +195,13 @@ class Examples:
             raise UserError(f"{self.name} has nothing to learn from: {', '.join(causes) or 'no records'}; {advice}")
         for cause in causes:
             warn(f"of {report['records']:,} records, leaving out {cause}")
+        for loss, (count, first) in report["lost"].items():
+            warn(f"in {count:,} of {report['records']:,} records (first: {first}), {loss}")
         if report["truncated"]:
             say(f"data: in {self.name}, --seq_len {seq_len} cuts the end off {report['truncated']:,} answer(s)")
         if report["endless"]:
             warn("the chat template ends an answer with no special token, so the model will not learn to stop")
+        self.is_whole_source = True  # and not a part of it
         self.tokens = np.memmap(self.folder / "tokens.bin", "<i4", "r").reshape(-1, 2)
         self.index = np.memmap(self.folder / "index.bin", "<i8", "r").reshape(-1, 3)
         self.with_prompts = False  # make the prompts of text records targets too
@@ -185,6 +217,7 @@ class Examples:
     def part(self, rows: slice) -> "Examples":
         part = copy.copy(self)
         part.index = self.index[rows]
+        part.is_whole_source = self.is_whole_source and len(part) == len(self)
         return part
 
     @property

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from data.records import PlainText, field, find_column
 INSTRUCTION = ("instruction", "question", "prompt")
 OUTPUT = ("output", "response", "answer", "completion")
 TURNS = ("messages", "conversations")
-COLUMNS = (*INSTRUCTION, *OUTPUT, *TURNS, "input", "context", "system", "input_ids", "labels")
+TEXTS = (*INSTRUCTION, *OUTPUT, *TURNS, "input", "context", "system")
+COLUMNS = (*TEXTS, "input_ids", "labels", "attention_mask")
 LAYOUTS = "instruction and output, prompt and completion, messages, conversations, or input_ids and labels"
 ROLES = dict(system="system", developer="system", user="user", human="user", assistant="assistant", gpt="assistant")
 NO_ANSWER, NO_PROMPT = "with no answer", "with no prompt"
@@ -35,17 +37,21 @@ class Ids(NamedTuple):
     labels: np.ndarray
 
 
+def _is_absent(value: Any) -> bool:
+    """Null, an empty cell and NaN, which pandas writes for one, are the same as no key."""
+    return value in (None, "", []) or (isinstance(value, float) and math.isnan(value))
+
+
 def _first(record: dict[str, Any], *names: str) -> Any:
-    """Null and an empty cell are the same as no key."""
-    return next((value for name in names if (value := field(record, name)) not in (None, "", [])), None)
+    return next((value for name in names if not _is_absent(value := field(record, name))), None)
 
 
 def _text(place: str, name: str, value: Any) -> str:
     if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
-        value = "".join(str(part.get("text") or "") for part in value)
+        value = "".join(_text(place, name, part.get("text")) for part in value)
     if isinstance(value, list | dict | bytes):
         raise UserError(f"{place}: the {name} is a {type(value).__name__}, not text; make it one string")
-    text = "" if value is None else str(value)
+    text = "" if _is_absent(value) else str(value)
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -91,8 +97,34 @@ def _ids(place: str, record: dict[str, Any]) -> Ids:
     with suppress(ValueError):  # a ragged list
         ids, labels = (np.asarray(_listed(field(record, name))) for name in ("input_ids", "labels"))
         if ids.ndim == 1 and ids.shape == labels.shape and ids.dtype.kind == labels.dtype.kind == "i":
-            return Ids(ids, labels)
+            return _unpadded(place, Ids(ids, labels), _listed(_first(record, "attention_mask")))
     raise UserError(f"{place}: input_ids and labels must be lists of whole numbers, equally long (-100 for no loss)")
+
+
+def _unpadded(place: str, example: Ids, mask: Any) -> Ids:
+    """Padding is neither a target nor attended to."""
+    if mask is None:
+        return example
+    if not isinstance(mask, list) or len(mask) != len(example.ids) or any(bit not in (0, 1) for bit in mask):
+        raise UserError(f"{place}: attention_mask must be a list of 0 and 1, as long as input_ids; mend or remove it")
+    kept = np.flatnonzero(mask)
+    return Ids(example.ids[kept], example.labels[kept])
+
+
+def unused_keys(record: dict[str, Any], parsed: list[Turn] | Completion | Ids) -> list[str]:
+    """The keys that are read in some layout, but whose text is not in what this record became."""
+    if isinstance(parsed, Ids):  # any text beside the ids is what they were made from
+        return []
+    texts = list(parsed) if isinstance(parsed, Completion) else [turn.content for turn in parsed]
+
+    def is_used(value: Any) -> bool:
+        with suppress(UserError):  # it is no text, or else it has been read
+            if _is_chat(turns := _listed(value)):  # but for the turns after the last answer, which teach nothing
+                return all(turn.content in texts for turn in _turns("", turns) if turn.is_answer)
+            return turns == [] or any(_text("", "", value).strip() in text for text in texts)
+        return False
+
+    return [name for name in TEXTS if (value := _first(record, name)) is not None and not is_used(value)]
 
 
 def parse(place: str, record: Any) -> list[Turn] | Completion | Ids | str:
@@ -107,6 +139,11 @@ def parse(place: str, record: Any) -> list[Turn] | Completion | Ids | str:
     prompt, completion = _first(record, "prompt"), _first(record, "completion")
     if (messages := _listed(_first(record, *TURNS))) not in (None, []):
         turns = _turns(place, messages)
+        last = _first(record, *OUTPUT) if turns[-1].role == "user" else None
+        if _is_chat(_listed(last)):
+            turns += _turns(place, _listed(last))
+        elif (answer := _text(place, "answer", last)).strip():
+            turns.append(Turn("assistant", answer, True))
     elif _is_chat(_listed(prompt)):
         reply = _listed(completion)
         reply = reply if _is_chat(reply) else [{"role": "assistant", "content": _first(record, *OUTPUT)}]
@@ -115,9 +152,12 @@ def parse(place: str, record: Any) -> list[Turn] | Completion | Ids | str:
         pair = Completion(_text(place, "prompt", prompt), _text(place, "completion", completion))
         return pair if pair.completion.strip() else NO_ANSWER
     else:
-        instruction, answer = _first(record, *INSTRUCTION), _text(place, "answer", _first(record, *OUTPUT))
-        context = _first(record, "input") if instruction is None else _first(record, "input", "context")
-        parts = [_text(place, "prompt", part) for part in (instruction, context)]
+        answer = _text(place, "answer", _first(record, *OUTPUT))
+        asked = [_first(record, name) for name in INSTRUCTION[:2]]
+        asked = [prompt] if asked == [None, None] else asked  # beside them, a prompt is mostly a rendering of them
+        asked.append(_first(record, "input"))
+        asked += [_first(record, "context")] * any(part is not None for part in asked)
+        parts = dict.fromkeys(_text(place, "prompt", part) for part in asked)
         question = "\n\n".join(part for part in parts if part.strip())
         turns = [Turn("user", question, False)] * bool(question) + [Turn("assistant", answer, bool(answer.strip()))]
     if not any(turn.is_answer for turn in turns):

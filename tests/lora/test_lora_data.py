@@ -3,6 +3,8 @@
 import csv
 import gzip
 import json
+import math
+import re
 
 import numpy as np
 import pyarrow
@@ -76,11 +78,66 @@ def show(tmp_path):
         {"messages": repr(messages("Add\n\n2, 2", "4"))},
         {"conversations": messages("Add\n\n2, 2", "4", keys=("from", "value"), roles=("human", "gpt"))},
         {"prompt": messages("Add\n\n2, 2"), "completion": [{"role": "assistant", "content": "4"}]},
+        {"instruction": "Add\n\n2, 2", "input": math.nan, "output": "4", "system": math.nan, "messages": math.nan},
+        {"instruction": "Add", "question": "2, 2", "answer": "4"},
+        {"instruction": "Add", "input": "2, 2", "context": "2, 2", "output": "4", "response": "4"},
+        {"input": "Add", "context": "2, 2", "output": "4"},
+        {"messages": messages("Add\n\n2, 2"), "response": "4"},
+        {"messages": messages("Add\n\n2, 2"), "completion": [{"role": "assistant", "content": "4"}]},
         {"data": [{"instruction": "Add\n\n2, 2", "output": "4"}]},
     ],
 )
-def test_every_layout_gives_the_same_example(record, show):
-    assert show(record) == ONE_TURN
+def test_every_layout_gives_the_same_example(record, show, capsys):
+    assert show(record) == ONE_TURN and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "record, keys",
+    [
+        ({"system": "SYS", "context": "CTX", "prompt": "p", "completion": "c"}, ["context", "system"]),
+        ({"instruction": "q", "prompt": "Say q", "output": "a", "answer": "b"}, ["prompt", "answer"]),
+        (
+            {"messages": messages("q", "a"), "conversations": messages("r", "b"), "input": [1]},
+            ["conversations", "input"],
+        ),
+        ({"messages": messages("S", "a", roles=("system", "assistant")), "system": "T"}, ["system"]),
+    ],
+)
+def test_a_key_that_finds_no_place_is_counted_and_named(record, keys, tmp_path, capsys):
+    path = write_records(tmp_path / "a.jsonl", [*alpaca(1), record, record])
+    for _ in ("tokenized", "cached"):
+        read(path)
+        pattern = rf"in 2 of 3 records \(first: {re.escape(path)}, line 2\), the key (\w+) is left out"
+        assert re.findall(pattern, capsys.readouterr().err) == keys
+
+
+def test_nan_is_no_answer(tmp_path, capsys):
+    records = [{"instruction": "q", "output": math.nan}, {"prompt": "q", "completion": math.nan}]
+    records += [{"messages": messages("q", text)} for text in (math.nan, [{"type": "text", "text": math.nan}])]
+    assert len(read(write_records(tmp_path / "a.jsonl", records + alpaca(1)))) == 1
+    assert "leaving out 4 with no answer" in capsys.readouterr().err
+
+
+def test_text_that_a_template_drops_is_counted_and_named(show, capsys):
+    template = CHATML.replace("in messages", "in messages if m.role != 'system'")
+    chat = chat_with(template.replace("m.content", "m.content.split('</think>')[-1]"))
+    assert show({"system": "SYS", "instruction": "q", "output": "<think>long</think>4"}, chat).endswith("[4<eos>]")
+    said = capsys.readouterr().err
+    assert re.findall(r"line 1\), the chat template drops or rewrites (\w+) text", said) == ["assistant", "system"]
+    show({"instruction": " q\n", "output": "4 "}, chat)  # trimming loses nothing
+    assert not capsys.readouterr().err
+
+
+def test_a_completion_needs_no_prompt(show):
+    assert show({"prompt": None, "completion": "cc"}) == "<bos>[cc<eos>]"
+
+
+def test_padding_is_neither_a_target_nor_attended_to(tmp_path):
+    ids, masks = [[5, 6, 1, 1, 1], [1, 1, 5, 6, 1]], [[1, 1, 1, 0, 0], [0, 0, 1, 1, 1]]
+    table = pyarrow.table({"input_ids": ids, "labels": ids, "attention_mask": masks})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    for path in (tmp_path / "a.parquet", write_records(tmp_path / "a.jsonl", table.to_pylist())):
+        assert [[x.tolist() for x in read(path)[i]] for i in (0, 1)] == [[[5, 6, 1]] * 2] * 2
 
 
 def test_system_prompts_and_which_turns_are_targets(show):
@@ -230,6 +287,9 @@ def test_useless_records_are_counted_and_named(tmp_path, capsys):
         ({"messages": messages("q", "a", keys=("role", "text"))}, "line 1: a turn has no content"),
         ({"input_ids": [1, 2]}, "line 1: input_ids and labels must be"),
         ({"input_ids": [1, [2]], "labels": [1, 2]}, "line 1: input_ids and labels must be"),
+        ({"input_ids": [1, 2], "labels": [1, 2], "attention_mask": [1]}, "line 1: attention_mask must be"),
+        ({"input_ids": [1, 2], "labels": [1, 2], "attention_mask": [1, 2]}, "line 1: attention_mask must be"),
+        ({"input_ids": [1, 2], "labels": [1, 2], "attention_mask": [0, 0]}, "1 with no answer"),
         ({"input_ids": [1, 258], "labels": [1, 2]}, "line 1 has the token id 258"),
         ({"input_ids": [1, 2], "labels": [1, 2**40]}, f"line 1 has the token id {2**40}"),
         ({"input_ids": [1, 2], "labels": [-1, 2]}, "line 1 has the label -1"),
