@@ -50,8 +50,8 @@ def locate(flag: str, name: str) -> Path:
         raise UserError(f"{flag} {name} is no folder; name the folder that holds the files, or a Hugging Face model")
     import huggingface_hub as hub
 
-    cached = hub.try_to_load_from_cache(name, "config.json")
     with _asking_hub(flag, name), hub.utils.disable_progress_bars():
+        cached = hub.try_to_load_from_cache(name, "config.json")
         revision = Path(cached).parent.name if isinstance(cached, str) else None
         return Path(hub.snapshot_download(name, revision=revision, allow_patterns=[*SMALL_FILES, *SETTINGS]))
 

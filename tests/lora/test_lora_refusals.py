@@ -81,6 +81,12 @@ def test_bad_model_folders(llama, refused, tmp_path):
     refused(save_model(tmp_path / "bare", tokenizer=False), "line 1 is text, and the model has no tokenizer")
 
 
+@pytest.mark.parametrize("name", ["models--someone--model", "out/my-model."])
+def test_a_mistyped_folder_that_is_no_valid_hub_name(llama, refused, name):
+    refused(name, f"--model {name} is no folder")
+    refused(llama, f"--tokenizer {name} is no folder", tokenizer=name)
+
+
 def test_another_models_tokenizer_of_the_same_size(llama, refused, tmp_path):
     path = shutil.copytree(llama, tmp_path / "other") / "tokenizer.json"
     model = json.loads(path.read_text())["model"]
