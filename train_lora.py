@@ -17,6 +17,7 @@ import math
 import re
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
@@ -128,6 +129,7 @@ MLPERF_RULES: dict[str, Any] = dict(  # what the closed division fixes
     lora_rank=16, lora_alpha=32, lora_dropout=0.1, lora_targets=("qkv_proj", "o_proj"), weight_decay=1e-4,
     grad_clip=0.3, seq_len=8192, target_loss=0.925,
 )  # fmt: skip
+MLPERF_ROWS = 3901, 173  # for training and validation
 PRESETS: dict[str, dict[str, Any]] = {
     "smoke": dict(model=TINY, lr=1e-2, batch_size=4, seq_len=256, steps=20, log_every=1, val_tokens=4096, samples=1)
     | dict(sample_tokens=16),
@@ -158,10 +160,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from common import folder as run_folder
 from common import pretrained, schedules
 from common.batches import IGNORE, order
 from common.devices import LossScale, Machine, pick_device
-from common.files import cache_dir, digest, lock, replacing, sync, write_json, writing
+from common.files import cache_dir, digest, lock, read_json, replacing, sync, write_json, writing
 from common.pretrained import Pretrained
 from common.run import Run, show_flags
 from common.state import TorchState
@@ -194,10 +197,21 @@ def resolve(config: Config) -> Config:
     if "qkv_proj" in targets and targets & set(PROJECTIONS[:3]):
         raise UserError("--lora_targets has qkv_proj, which covers q_proj, k_proj and v_proj; name it or them")
     c.lora_targets = tuple(name for name in known if name in targets)
-    if c.preset == "mlperf":  # every 384 examples, but not at first, when the target is out of reach
-        c.fill(val_every=math.ceil(384 / c.batch_size))
-        c.fill(val_from=(c.batch_size // 8 + 3) * c.val_every)
+    if c.preset == "mlperf":
+        c.fill(val_every=mlperf_cadence(c.batch_size)["val_every"])
+        c.fill(**mlperf_cadence(c.batch_size, c.val_every))
     return c
+
+
+def mlperf_cadence(batch_size: int, every: int | None = None) -> dict[str, int]:
+    """The rules validate every 384 examples, but not at first, when the target is out of reach."""
+    every = math.ceil(384 / batch_size) if every is None else every
+    return dict(val_every=every, val_from=(batch_size // 8 + 3) * every)
+
+
+def is_timed(config: Config) -> bool:
+    """MLPerf's clock starts after the model is loaded, and covers all reading of records: no cache stands in for it."""
+    return bool(config.mllog) and not config.dry_run
 
 
 def check_flags(c: Config, data: "Data", machine: Machine) -> None:
@@ -439,20 +453,22 @@ class HeadLoss(torch.autograd.Function):
     def forward(ctx: Any, h: Tensor, W: Tensor, targets: Tensor) -> Tensor:
         total, grad = h.new_zeros((), dtype=torch.float32), torch.empty_like(h)  # (N, d)
         rows = max(1, LOGITS_AT_ONCE // len(W))
+        ctx.lift = 1024 if W.dtype == torch.float16 else 1  # else small probabilities are 0 before the loss is scaled
         for at in range(0, len(h), rows):
             chunk, right = slice(at, at + rows), targets[at : at + rows, None]
             log_p = F.linear(h[chunk], W).float().log_softmax(-1)  # (rows, V)
             picked = log_p.gather(1, right)
             total -= picked.sum()
             if ctx.needs_input_grad[0]:  # softmax minus one-hot
-                grad[chunk] = log_p.exp_().scatter_(1, right, picked.expm1()).to(W.dtype) @ W
+                error = log_p.exp_().scatter_(1, right, picked.expm1())
+                grad[chunk] = (error if ctx.lift == 1 else error.mul_(ctx.lift)).to(W.dtype) @ W
         ctx.save_for_backward(grad)
         return total
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         (grad,) = ctx.saved_tensors
-        return (grad.float() * upstream).to(grad.dtype), None, None
+        return (grad.float() * (upstream / ctx.lift)).to(grad.dtype), None, None
 
 
 def plain_head_loss(h: Tensor, W: Tensor, targets: Tensor) -> Tensor:
@@ -529,6 +545,19 @@ def tiny_random_model() -> str:
 def find_base(config: Config) -> tuple[Pretrained, Shape]:
     base = Pretrained(tiny_random_model() if config.model == TINY else config.model)
     return base, read_shape(config.model, base.config)
+
+
+def find_base_or_shape(config: Config) -> tuple[Pretrained | None, Shape]:
+    """A dry run of Llama 2 70B does without its files if it has no data to check, or cannot get them."""
+    if not (config.dry_run and config.model == LLAMA2_70B):
+        return find_base(config)
+    if config.data:
+        try:
+            return find_base(config)
+        except UserError as error:
+            warn(str(error))
+    say("model: counting from its published shape, without its files")
+    return None, read_shape(config.model, SHAPES[config.model])
 
 
 def check_weights(base: Pretrained, shape: Shape, config: Config) -> Shape:
@@ -870,16 +899,28 @@ def adapter_pairs(model: Llama) -> dict[str, tuple[Tensor, Tensor]]:
     return pairs
 
 
-def export(model: Llama, base: Pretrained, chat: Chat | None, config: Config, machine: Machine, folder: Path) -> None:
+def generation_settings(base: Pretrained, data: Data | None) -> dict[str, Any]:
+    """The base's, but stopping also at the tokens that end the answers it was tuned on."""
+    path = base.folder / "generation_config.json"
+    settings = read_json(path) if path.exists() else {"bos_token_id": base.config.get("bos_token_id")}
+    known = settings.get("eos_token_id", base.config.get("eos_token_id"))
+    stops = [] if known is None else known if isinstance(known, list) else [known]
+    if data and data.chat:
+        stops = stops + data.chat.tokenizer.convert_tokens_to_ids(data.train.report["end_tokens"])
+    settings.pop("_from_model_config", None)  # under which transformers may prefer config.json's
+    return settings | {"eos_token_id": list(dict.fromkeys(stops)) or None}
+
+
+def export(model: Llama, base: Pretrained, data: Data | None, config: Config, machine: Machine, folder: Path) -> None:
     """A PEFT adapter, and with --merge a whole model. Nothing appears in `folder` before it is complete."""
     pairs, draft, merged = adapter_pairs(model), folder.with_name(".export.partial"), folder / "merged"
 
     def start_draft() -> None:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
-        if chat:
+        if data and data.chat:
             try:
-                chat.tokenizer.save_pretrained(draft)
+                data.chat.tokenizer.save_pretrained(draft)
             except Exception as error:  # tokenizers raises bare Exception, on a full disk too
                 raise OSError(str(error)) from error
 
@@ -937,8 +978,7 @@ def export(model: Llama, base: Pretrained, chat: Chat | None, config: Config, ma
             if base.files[0].name != pretrained.SINGLE:
                 places = {name: base.places[name].name for name in kept}
                 write_json(draft / pretrained.INDEX, {"metadata": {"total_size": size}, "weight_map": places})
-            if (base.folder / "generation_config.json").exists():
-                shutil.copyfile(base.folder / "generation_config.json", draft / "generation_config.json")
+            write_json(draft / "generation_config.json", generation_settings(base, data))
             draft.rename(merged)
 
     machine.first(write_adapter)
@@ -961,7 +1001,7 @@ class MLLog:
         self.logger: Any = None
         self.running = self.in_block = False
 
-    def _open(self) -> None:
+    def _open_file(self) -> None:
         try:
             from mlperf_logging.mllog.mllog import MLLogger
         except ImportError:
@@ -977,10 +1017,9 @@ class MLLog:
         self.logger = MLLogger(sink, default_stack_offset=2, root_dir=re.escape(str(Path(__file__).parent)))
         say(f"MLPerf log: {path}" + f", as {typed} holds another run" * bool(number))
 
-    def __enter__(self) -> "MLLog":
+    def open(self) -> None:
         c, machine = self.config, self.machine
-        if c.mllog and not c.dry_run:
-            machine.first(self._open)
+        machine.first(self._open_file)
         self.write("event", "cache_clear", False)  # this script flushes no cache
         self.write("start", "init_start")
         settings = dict(
@@ -994,6 +1033,8 @@ class MLLog:
         for key, value in settings.items():
             if value is not None:
                 self.write("event", key, value)
+
+    def __enter__(self) -> "MLLog":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -1005,12 +1046,15 @@ class MLLog:
         if self.logger:
             getattr(self.logger, kind)(key, value, metadata)
 
+    def _warn_of(self, departures: list[str]) -> None:
+        if departures and self.config.submission_division == "closed":
+            warn(f"the log is no result of the closed division, whose rules fix another {', '.join(departures)}")
+
     def start_clock(self, shape: Shape) -> None:
         c = self.config
+        rules = MLPERF_RULES | mlperf_cadence(c.batch_size)
         odd = ["--model"] * (shape != read_shape(LLAMA2_70B, SHAPES[LLAMA2_70B]))
-        odd += [f"--{name}" for name, value in MLPERF_RULES.items() if getattr(c, name) != value]
-        if odd and c.submission_division == "closed":
-            warn(f"the log is no result of the closed division, whose rules fix another {', '.join(odd)}")
+        self._warn_of(odd + [f"--{name}" for name, value in rules.items() if getattr(c, name) != value])
         for kind, key in (("end", "init_stop"), ("start", "run_start")):
             self.machine.synchronize()
             self.machine.highest(0)  # a barrier
@@ -1022,6 +1066,13 @@ class MLLog:
         c = self.config
         steps = (data.train.lengths[chosen_for(step, data.train, c)] - 1 for step in range(1, max(1, c.steps) + 1))
         most = self.machine.highest(max(len(lay_out(lengths.tolist(), c, self.machine)) for lengths in steps))
+        counts = (("training", data.train, MLPERF_ROWS[0]), ("validation", data.val, MLPERF_ROWS[1]))
+        odd = [f"{name} set ({rows:,} rows, not {len(part):,})" for name, part, rows in counts if len(part) != rows]
+        if not data.train.is_whole_source:
+            odd.append("--val_data (not the end of the training data)")
+        elif not data.val.is_whole_source:
+            odd.append("--val_tokens (enough for every row)")
+        self._warn_of(odd)
         self.write("event", "train_samples", len(data.train))
         self.write("event", "eval_samples", len(data.val))
         self.write("event", "opt_learning_rate_training_steps", c.steps)
@@ -1044,6 +1095,34 @@ class MLLog:
 # ---- Training ----
 
 
+def identify(config: Config, base: Pretrained, shape: Shape) -> dict[str, Any]:
+    """What must not change within a run folder, apart from the data."""
+    fixed = "lora_rank lora_alpha lora_targets seq_len batch_size seed train_on_prompt"
+    model = {"--model (hash of shape and weights)": digest([asdict(shape), base.fingerprint()])[:16]}
+    return {f"--{name}": getattr(config, name) for name in fixed.split()} | model
+
+
+def check_out_dir(config: Config, identity: dict[str, Any]) -> None:
+    """Refuse now what `Run` would, as a timed run reaches it only after loading the model and starting its log."""
+    if not config.out_dir:
+        return
+    if not (typed := Path(config.out_dir).expanduser()).exists():
+        parent = next(parent for parent in typed.absolute().parents if parent.exists())
+        with writing(typed, "choose another --out_dir"), tempfile.TemporaryFile(dir=parent):
+            return
+    path, held = run_folder.claim(config, Path(__file__))
+    with held:
+        if (path / "config.json").exists():
+            old, new = read_json(path / "config.json", run_folder.FORMAT), run_folder.public(identity)
+            if old.get("script") != Path(__file__).name and not new.keys() <= old.get("identity", {}).keys():
+                raise UserError(f"{path} holds a run of {old.get('script')}; choose another --out_dir")
+            was = old.get("identity", {})
+            if odd := [f"{key} was {was[key]} and is {new[key]}" for key in new if was.get(key, new[key]) != new[key]]:
+                raise UserError(f"{path} holds another run: {', '.join(odd)}; undo that or choose another --out_dir")
+        elif foreign := [name for name in run_folder.OURS if (path / name).exists()]:
+            raise UserError(f"{path} has {foreign[0]} but no config.json, so it is not a run; choose another --out_dir")
+
+
 def main(config: Config) -> Path | None:
     """Train, and return the run folder."""
     config = resolve(config)
@@ -1055,24 +1134,29 @@ def main(config: Config) -> Path | None:
     if lacks_data and not config.dry_run:
         raise UserError("--preset mlperf needs the benchmark's parquet files, which MLCommons hands out; pass --data")
     files = () if lacks_data else examples.find(config.data, config.val_data)
-    if config.dry_run and config.model == LLAMA2_70B:
-        say("model: counting from its published shape; access to its files is not checked")
-        base, shape = None, read_shape(config.model, SHAPES[config.model])
-    else:
-        base, shape = find_base(config)
-    chat = load_chat(config, base)
-    timed = config.mllog and not config.dry_run  # MLPerf's clock starts after loading the model, before reading a row
-    data = None if timed or lacks_data else load_data(config, files, chat, shape)
+    base, shape = find_base_or_shape(config)
+    chat, data = load_chat(config, base), None
+    if files and not is_timed(config):
+        try:
+            data = load_data(config, files, chat, shape)
+        except examples.NoTokenizer:
+            if base:
+                raise
+            warn("the data is text, and is not checked without the model's files; --tokenizer names a stand-in")
     machine = Machine(config)
     plan_memory(shape, config, machine)
     if base and not (config.dry_run and base.on_hub):  # the last of the checks, as it may download a lot
         shape = check_weights(base, shape, config)
     with machine, MLLog(config, machine) as mllog:
         model = None
-        if base and timed:
+        if base and is_timed(config):
+            machine.first(lambda: check_out_dir(config, identify(config, base, shape)))
+            mllog.open()
             model = prepare_model(
                 base, shape, config, machine, (config.steps or 0) * config.batch_size * config.seq_len
             )
+            for part in filter(None, files):
+                examples.forget(part, chat, config.seq_len, shape.vocab_size, config.encoding)
             mllog.start_clock(shape)
             data = load_data(config, files, chat, shape)
             mllog.data_read(data)
@@ -1082,9 +1166,7 @@ def main(config: Config) -> Path | None:
         if config.dry_run:
             return None
         assert base and data
-        fixed = "lora_rank lora_alpha lora_targets seq_len batch_size seed train_on_prompt"
-        identity = {f"--{name}": getattr(config, name) for name in fixed.split()} | {
-            "--model (hash of shape and weights)": digest([asdict(shape), base.fingerprint()])[:16],
+        identity = identify(config, base, shape) | {
             "training data (hash of tokens)": data.train.identity,
             "validation data (hash of tokens)": data.val.identity,
         }
@@ -1092,7 +1174,7 @@ def main(config: Config) -> Path | None:
             run_tokens = config.steps * config.batch_size * data.train.lengths.mean()
             model = model or prepare_model(base, shape, config, machine, run_tokens)
             train(config, machine, run, model, data, mllog)
-            export(model, base, chat, config, machine, run.dir / "export")
+            export(model, base, data, config, machine, run.dir / "export")
             if run.step:
                 show_samples("after", model, data, config, machine)
         return run.dir

@@ -139,6 +139,12 @@ def test_chunked_loss_matches_cross_entropy(count, monkeypatch):
     torch.testing.assert_close(*(torch.autograd.grad(0.3 * loss, h)[0] for loss in (ours, theirs)))
 
 
+def test_fp16_loss_keeps_probabilities_too_small_for_fp16():
+    h, W = torch.tensor([[1.0, 0.0]]).half().requires_grad_(), torch.tensor([[18.0, 0.0], [0.0, 1.0]]).half()
+    (4096 * train_lora.HeadLoss.apply(h, W, torch.tensor([0]))).backward()
+    assert h.grad[0, 1].item() == pytest.approx(4096 * math.exp(-18), rel=0.01)
+
+
 def test_an_unfrozen_head_gets_its_gradient(llama):
     config, model = build(llama)
     model.lm_head.requires_grad_()

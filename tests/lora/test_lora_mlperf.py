@@ -11,6 +11,8 @@ from lora_support import random_examples, save_model, train
 
 import train_lora
 from common.console import UserError
+from common.files import lock
+from common.pretrained import Pretrained
 from data import records as record_files
 from support import curve, launch, rows
 
@@ -47,7 +49,8 @@ def test_a_small_runs_log_is_true_and_fails_only_on_the_target(packed, tmp_path)
     done = launch(
         "train_lora.py", *flags.split(), "--model", model, "--data", packed, "--mllog", log, "--out_dir", run, ranks=2
     )
-    assert "no result of the closed division, whose rules fix another --model\n" in done.stderr
+    assert "no result of the closed division, whose rules fix another --model, --val_every, --val_from\n" in done.stderr
+    assert "training set (3,901 rows, not 40), validation set (173 rows, not 5)\n" in done.stderr
     for ruleset in ("5.1.0", "6.0.0"):
         (failure,) = failed_rules(log, ruleset)
         assert "eval_accuracy" in failure and "0.925" in failure
@@ -88,8 +91,52 @@ def test_the_clock_starts_after_the_model_is_loaded_and_before_a_row_is_read(lla
             return real(*arguments)
 
         monkeypatch.setattr(owner, name, spy)
-    train(llama, [data], tmp_path / "run", mllog=str(log))
-    assert last_keys == ["lora_alpha", "run_start", "run_start"]
+    for cache in ("cold", "warm"):
+        log = tmp_path / f"{cache}.txt"
+        train(llama, [data], tmp_path / cache, mllog=str(log), steps=1)
+    assert last_keys == ["lora_alpha", "run_start", "run_start"] * 2
+
+
+def test_a_validation_that_departs_from_the_rules_is_named(llama, packed, records, tmp_path, capsys):
+    flags = dict(mllog=str(tmp_path / "log.txt"), steps=1, batch_size=8)
+    train(llama, [packed], tmp_path / "cut", val_tokens=1, val_every=48, val_from=0, **flags)
+    said = capsys.readouterr().err
+    assert "--val_from\n" in said and "--val_every," not in said and "not 1), --val_tokens (enough" in said
+    train(llama, [records], tmp_path / "split", **flags)
+    assert "--val_data (not the end of the training data)" in capsys.readouterr().err
+
+
+def test_a_wrong_out_dir_is_refused_before_the_model_is_loaded(llama, packed, tmp_path, monkeypatch):
+    run = train(llama, [packed], tmp_path / "run", steps=1)
+    (tmp_path / "other/export").mkdir(parents=True)
+    monkeypatch.setattr(train_lora, "load_model", pytest.fail)
+
+    def refused(out_dir, message, **flags):
+        with pytest.raises(UserError, match=message):
+            train(llama, [packed], out_dir, mllog=str(tmp_path / "log.txt"), **flags)
+        assert not (tmp_path / "log.txt").exists()
+
+    refused(run, "holds another run: --seed was 42 and is 2", seed=2)
+    refused(tmp_path / "other", "it is not a run")
+    refused(run / "log.txt/below", "choose another --out_dir")
+    with lock(run / ".lock", wait=False):
+        refused(run, "in use by another process")
+
+
+def test_a_dry_run_of_llama_2_70b_checks_text_if_it_has_the_files(llama, records, packed, monkeypatch, capsys):
+    def dry_run(data):
+        train_lora.main(train_lora.Config(model=train_lora.LLAMA2_70B, data=data, device="cpu", dry_run=True))
+        return "".join(capsys.readouterr())
+
+    def gated(_):
+        raise UserError("it is gated")
+
+    monkeypatch.setattr(train_lora, "Pretrained", gated)
+    said = dry_run([records])
+    assert "it is gated" in said and "is not checked" in said and "68,976,648,192 frozen" in said
+    assert "training on 40 examples" in dry_run([packed])
+    monkeypatch.setattr(train_lora, "Pretrained", lambda _: Pretrained(llama))
+    assert "an example, with its targets" in dry_run([records])
 
 
 def test_a_resumed_run_gets_a_log_of_its_own(llama, packed, tmp_path, capsys):

@@ -181,6 +181,16 @@ def test_a_merge_can_come_later_and_is_never_left_stale(llama, records, tmp_path
     assert (tmp_path / "export/notes.txt").exists() and not list(tmp_path.glob(".export*"))
 
 
+@pytest.mark.parametrize("has_settings", [True, False])
+def test_the_merged_model_stops_at_the_templates_end_token(llama, records, tmp_path, has_settings):
+    base, template = shutil.copytree(llama, tmp_path / "base"), tmp_path / "ends_with_bos.jinja"
+    if not has_settings:
+        (base / "generation_config.json").unlink()
+    template.write_text("{% for m in messages %}{{ m.content + bos_token }}{% endfor %}")
+    run = train(str(base), [records], tmp_path / "run", steps=1, merge=True, chat_template=str(template))
+    assert load_base(run / "export/merged").generation_config.eos_token_id == [1, 0]
+
+
 def test_epochs_set_the_steps_and_prompts_count_only_in_training(llama, records, tmp_path):
     plain, both = (train(llama, [records], tmp_path / str(on), epochs=0.5, train_on_prompt=on) for on in (False, True))
     assert len(rows(plain)) == 6 and 0.5 <= rows(plain)[-1]["epoch"] < 0.6
