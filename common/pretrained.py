@@ -49,8 +49,9 @@ def locate(flag: str, name: str) -> Path:
     if path.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise UserError(f"{flag} {name} is no folder; name the folder that holds the files, or a Hugging Face model")
     import huggingface_hub as hub
+    from huggingface_hub.utils import disable_progress_bars
 
-    with _asking_hub(flag, name), hub.utils.disable_progress_bars():
+    with _asking_hub(flag, name), disable_progress_bars():
         cached = hub.try_to_load_from_cache(name, "config.json")
         revision = Path(cached).parent.name if isinstance(cached, str) else None
         return Path(hub.snapshot_download(name, revision=revision, allow_patterns=[*SMALL_FILES, *SETTINGS]))
