@@ -119,9 +119,11 @@ def unused_keys(record: dict[str, Any], parsed: list[Turn] | Completion | Ids) -
 
     def is_used(value: Any) -> bool:
         with suppress(UserError):  # it is no text, or else it has been read
-            if _is_chat(turns := _listed(value)):  # but for the turns after the last answer, which teach nothing
-                return all(turn.content in texts for turn in _turns("", turns) if turn.is_answer)
-            return turns == [] or any(_text("", "", value).strip() in text for text in texts)
+            if _is_chat(listed := _listed(value)):  # the turns after its last answer teach nothing, and may go
+                turns = _turns("", listed)
+                end = max((i + 1 for i, turn in enumerate(turns) if turn.is_answer), default=None)
+                return all(turn.content in texts for turn in turns[:end])
+            return listed == [] or any(_text("", "", value).strip() in text for text in texts)
         return False
 
     return [name for name in TEXTS if (value := _first(record, name)) is not None and not is_used(value)]
@@ -142,7 +144,7 @@ def parse(place: str, record: Any) -> list[Turn] | Completion | Ids | str:
         last = _first(record, *OUTPUT) if turns[-1].role == "user" else None
         if _is_chat(_listed(last)):
             turns += _turns(place, _listed(last))
-        elif (answer := _text(place, "answer", last)).strip():
+        elif (answer := _text(place, "answer", last)).strip() and Turn("assistant", answer, True) not in turns:
             turns.append(Turn("assistant", answer, True))
     elif _is_chat(_listed(prompt)):
         reply = _listed(completion)

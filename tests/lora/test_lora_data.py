@@ -72,7 +72,7 @@ def show(tmp_path):
         {"Instruction ": "Add\n\n2, 2", "Input": "", "OUTPUT": 4},
         {"question": "Add\n\n2, 2", "answer": "4"},
         {"input": "Add\n\n2, 2", "output": "4"},
-        {"messages": messages("Add\n\n2, 2", "4", "Thanks"), "prompt": "Add"},
+        {"messages": messages("Add\n\n2, 2", "4", "Thanks"), "prompt": "Add", "response": "4"},
         {"messages": messages([{"type": "text", "text": "Add\n\n2, 2"}], "4")},
         {"messages": json.dumps(messages("Add\n\n2, 2", "4"))},
         {"messages": repr(messages("Add\n\n2, 2", "4"))},
@@ -95,6 +95,7 @@ def test_every_layout_gives_the_same_example(record, show, capsys):
     "record, keys",
     [
         ({"system": "SYS", "context": "CTX", "prompt": "p", "completion": "c"}, ["context", "system"]),
+        ({"messages": messages("q", "a"), "prompt": messages("r")}, ["prompt"]),
         ({"instruction": "q", "prompt": "Say q", "output": "a", "answer": "b"}, ["prompt", "answer"]),
         (
             {"messages": messages("q", "a"), "conversations": messages("r", "b"), "input": [1]},
