@@ -1156,10 +1156,18 @@ def block_mask(first: Tensor) -> Any:
     return BlockMask.from_kv_blocks(*listed(touched & ~whole), *listed(whole), BLOCK, visible, seq_lengths=(T, T))
 
 
+def allow_recompiles() -> None:
+    """Past its limit torch stops compiling, with only a log line; letters and batch shapes add up quickly."""
+    import torch._dynamo
+
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
+
+
 @cache
 def compiled_flex() -> Callable:
     from torch.nn.attention.flex_attention import flex_attention
 
+    allow_recompiles()  # uncompiled, it holds T x T logits
     return torch.compile(flex_attention, dynamic=False)
 
 
@@ -1284,6 +1292,7 @@ def call_fla(kernel: Callable, ctx: Context, q: Tensor, k: Tensor, v: Tensor, *g
     return kernel(*inputs, scale=1.0, cu_seqlens=ctx.cu_seqlens)[0].view(v.shape)
 
 
+@eager  # traced, it would be compiled again for each count of documents
 def ranked_scan(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, ctx: Context) -> Tensor:
     """`linear_scan` where a token writes R times and then reads R times: q, k and v are (B, T, heads, R, width)."""
     R = v.size(3)
@@ -1299,9 +1308,18 @@ def ranked_scan(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, ctx: Context
 
 def expert_matmul(x: Tensor, weight: Tensor, counts: Tensor, grouped: bool) -> Tensor:
     """Rows of x, sorted by expert and `counts` for each, times that expert's matrix of `weight` (E, m, n)."""
-    if grouped:
-        return F.grouped_mm(narrow(x), narrow(weight).mT, offs=counts.cumsum(0, dtype=torch.int32))
-    return expert_matmul_plain(x, weight, counts)
+    if not grouped:
+        return expert_matmul_plain(x, weight, counts)
+    x = narrow(x)
+    kernel = grouped_matmul if x.dtype == torch.bfloat16 else grouped_matmul_untraced  # torch traces it in bf16 only
+    return kernel(x, narrow(weight), counts)
+
+
+def grouped_matmul(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    return F.grouped_mm(x, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
+
+
+grouped_matmul_untraced = eager(grouped_matmul)
 
 
 @eager
@@ -1593,6 +1611,7 @@ class NativeSparse(Sparse):
         super().__init__(cfg)
         self.gates, self.window = Heads(cfg, cfg.size("n_heads"), 3, scalar=True), cfg.nsa_window_size
 
+    @eager  # the count of blocks depends on the documents
     def forward(self, q: Tensor, k: Tensor, v: Tensor, u: Tensor, ctx: Context) -> Tensor:
         visible, blocks = visible_keys(ctx), KeyBlocks(ctx, self.block_size)
         coarse = attention_weights(q, blocks.mean(k), blocks.finished, self.scale, self.softcap)
@@ -1607,6 +1626,7 @@ class NativeSparse(Sparse):
 class BlockSparse(Sparse):
     """Mixture of blocks: a query's own block and the earlier ones whose mean key suits it best."""
 
+    @eager  # the count of blocks depends on the documents
     def forward(self, q: Tensor, k: Tensor, v: Tensor, u: Tensor, ctx: Context) -> Tensor:
         blocks = KeyBlocks(ctx, self.block_size)
         scores = q @ blocks.mean(k).repeat_interleave(q.size(1) // k.size(1), 1).mT
@@ -3027,10 +3047,7 @@ def distribute(model: Dragon, machine: Machine, shards: int) -> nn.Module:
 
 def compile_blocks(model: Dragon) -> None:
     """Block by block, so that layers of one letter share their code and FSDP's hooks stay outside."""
-    import torch._dynamo
-
-    # Past this limit torch would stop compiling, with only a log line; letters and batch shapes add up quickly.
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
+    allow_recompiles()
     torch._dynamo.config.optimize_ddp = False
     for block in model.blocks:
         block.compute = torch.compile(block.compute, dynamic=model.cfg.compile_dynamic)  # type: ignore[arg-type,assignment]

@@ -145,6 +145,35 @@ def test_grouped_matmul_matches_a_loop_with_an_idle_expert():
         assert_same(dragon.expert_matmul(x, weight, counts, grouped), theirs, inputs)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_grouped_matmul_compiles_in_every_precision(dtype):
+    torch._dynamo.reset()
+    x, weight = inputs = [x.float() for x in leaves((24, 16), (3, 8, 16))]
+    compiled, counts = torch.compile(dragon.expert_matmul, backend="aot_eager"), torch.tensor([16, 0, 8])
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        ours, theirs = compiled(x, weight, counts, True), dragon.expert_matmul(x, weight, counts, False)
+    assert_same(ours.float(), theirs.float(), inputs, 0.02)
+
+
+@pytest.mark.parametrize("letter", "Mnb")
+def test_another_count_of_documents_compiles_nothing_new(letter):
+    torch._dynamo.reset()
+    model, graphs, counts = tiny(f"--layers_config {letter}", torch.float32), [], []
+    mixer = torch.compile(model.blocks[0].mixer, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False)
+    for length in (6, 3, 1):
+        starts = torch.arange(12)[None] % length == 0
+        ctx = dragon.make_context(tokens(1, 12), starts, fast=frozenset(["gdn"]))  # with fla-core's cu_seqlens
+        mixer(torch.randn(1, 12, 16), ctx)
+        counts.append(len(graphs))
+    assert counts[0] == counts[-1] > 0
+
+
+def test_flex_attention_stays_compiled_for_many_shapes_without_compiled_blocks():
+    with torch._dynamo.config.patch(recompile_limit=8):
+        dragon.compiled_flex.__wrapped__()
+        assert torch._dynamo.config.recompile_limit > 100
+
+
 def test_fla_kernels_match_their_twins_in_tritons_interpreter():
     lines = launch("tests/dragon/fla_worker.py", env={"TRITON_INTERPRET": "1"}).stdout.splitlines()
     assert [line.split()[0] for line in lines if line.endswith("agrees")] == ["g", "g", "k", "2", "M"]
