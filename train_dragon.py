@@ -795,6 +795,12 @@ def full_precision(x: Tensor) -> AbstractContextManager:
     return torch.autocast(x.device.type, enabled=False)
 
 
+def autocast(machine: Machine) -> torch.autocast:
+    """Without autocast's cache, which would keep a whole cast model beside FSDP's shards and recomputed blocks."""
+    mixed = machine.precision != "fp32"
+    return torch.autocast(machine.device.type, machine.dtype if mixed else None, enabled=mixed, cache_enabled=False)
+
+
 def eager(function: Callable) -> Callable:
     """Keep a function out of compiled graphs. Unlike `torch.compiler.disable`, this imports no compiler."""
 
@@ -2722,7 +2728,7 @@ def validate(model: Dragon, corpus: Corpus, machine: Machine) -> dict[str, float
     tokens = corpus.val[: cfg.val_iterations * cfg.batch_size * cfg.sequence_length + 1]
 
     def score(inputs: np.ndarray, targets: np.ndarray, patch: int = 1) -> Tensor:
-        with machine.autocast():
+        with autocast(machine):
             losses, _ = model(*(torch.from_numpy(x).to(machine.device) for x in (inputs, targets)), patch)
         return torch.from_numpy(corpus.score(inputs, targets, losses.cpu().numpy()))
 
@@ -2771,7 +2777,7 @@ def start_coord_check(model: Dragon, batches: Batches, machine: Machine) -> Coor
     ids = torch.from_numpy(batches.tokens.read(0, cfg.sequence_length)).long().to(machine.device)
 
     def probe() -> Tensor:
-        with machine.autocast():
+        with autocast(machine):
             return model(ids[None])
 
     run: dict[str, Any] = {"d_model": cfg.d_model, "n_layers": cfg.n_layers, "batch_size": cfg.batch_tokens}
@@ -2998,6 +3004,17 @@ def choose_kernels(model: Dragon, machine: Machine) -> frozenset[str]:
     return frozenset(name for name in works if works[name])
 
 
+def copied_bytes(model: Dragon, machine: Machine) -> int:
+    """The backward pass keeps each matrix as it was multiplied: cast, or scaled by u-muP. FSDP cannot free that."""
+    cfg = model.cfg
+    each = 2 if machine.precision != "fp32" else 4 if cfg.use_uscaling else 0
+    return each * sum(
+        model.get_parameter(name).numel()
+        for name, role in model.roles.items()
+        if role.kind in ("hidden", "expert", "head") and not (role.in_block and cfg.activation_checkpointing)
+    )
+
+
 def plan_parallelism(model: Dragon, machine: Machine) -> int:
     """Settle --parallel and --device_batch_size. Returns how many ranks share one copy of the model."""
     cfg, ranks_here = model.cfg, int(os.environ.get("LOCAL_WORLD_SIZE", machine.size))
@@ -3019,6 +3036,9 @@ def plan_parallelism(model: Dragon, machine: Machine) -> int:
     say(f"parallel: {layout}; {cfg.batch_size} rows a step, as {-(-share // rows)} x {rows} on each rank")
     need, memory = size / (shards or 1) / 1e9, machine.memory_bytes() / 1e9
     say(f"memory per device: {need:.3g} GB of weights, gradients and optimizer state, plus activations")
+    if copies := copied_bytes(model, machine) / 1e9:
+        say(f"  and {copies:.3g} GB of unsharded copies of the matrices; --activation_checkpointing frees the blocks'")
+        need += copies
     refuse(
         need > memory and not cfg.dry_run,
         f"the model needs {need:.3g} GB on a device with {memory:.3g} GB; shard it over more ranks or lower --d_model",
@@ -3101,7 +3121,7 @@ def accumulate(
             trained.set_requires_all_reduce(last)
         # DDP decides in the forward pass whether to average.
         with trained.no_sync() if hasattr(trained, "no_sync") and not last else nullcontext():
-            with machine.autocast():
+            with autocast(machine):
                 losses, geo = trained(piece[:, :-K], piece[:, K:], K)
             ((losses.sum() + geo_weight * geo) * (scale * model.gradient_factor / targets)).backward()
         sums += torch.stack([losses.sum(), geo]).detach()

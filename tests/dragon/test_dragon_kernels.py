@@ -1,10 +1,13 @@
 """Attention, the two scans and the experts' matmul against token loops, dense softmax and the fast kernels."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
 from dragon_support import assert_same, causal_conv, config, delta_loop, gap, rms, tiny, tokens
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import train_dragon as dragon
 from common.devices import Machine
@@ -125,6 +128,24 @@ def test_what_the_backward_pass_keeps_grows_linearly(letters):
         return sum(storages.values())
 
     assert kept(2048) < 4.5 * kept(512)
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_the_memory_estimate_counts_the_cast_weights_that_stay_alive(recomputed):
+    model = tiny(f"--layers_config ww --activation_checkpointing {recomputed}", torch.float32)
+    machine, casts = Machine(config("--device cpu --precision bf16")), []
+
+    class Casts(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            out = function(*args, **kwargs or {})
+            if function is torch.ops.aten._to_copy.default and isinstance(args[0], torch.nn.Parameter):
+                casts.append(weakref.ref(out.untyped_storage()))
+            return out
+
+    with dragon.autocast(machine), Casts():
+        logits = model(tokens(1, 8))
+        alive = sum(storage.nbytes() for cast in casts if (storage := cast()) is not None)
+    assert logits.requires_grad and alive == dragon.copied_bytes(model, machine) > 0
 
 
 @pytest.mark.parametrize("T", [2, 30])
