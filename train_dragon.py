@@ -507,7 +507,7 @@ from common.folder import FORMAT, public
 from common.metrics import read_rows
 from common.run import Run, show_flags
 from common.schedules import wsd
-from common.state import TorchState, load_weights
+from common.state import Saved, TorchState, check_shapes, load_weights, model_tensors
 from common.weights import Weights
 from data.corpus import Corpus
 from data.corpus import load as load_corpus
@@ -2917,6 +2917,49 @@ class FreshOptimizerState(TorchState):
         load_weights(self.model, folder)
 
 
+def reset_of(cfg: Config) -> list[Any] | None:
+    """What --no_load_optim and --no_load_sched ask for. Checkpoints note it, so that a repeated command resets once."""
+    asked = cfg.resume_from and not (cfg.load_optim and cfg.load_sched)
+    return [cfg.load_optim, cfg.load_sched, optimizer_flags(cfg), cfg.steps] if asked else None
+
+
+def optimizer_flags(cfg: Config) -> str:
+    return f"--optim {cfg.optim.replace('_moonlight', '')}" + " --second_order_optim snoo" * bool(
+        cfg.second_order_optim
+    )
+
+
+def check_source(cfg: Config, model: Dragon) -> None:
+    """Refuse what does not suit the weights or the checkpoint to be loaded, before the run folder records any flag."""
+    own = has_checkpoint(cfg)
+    if cfg.start_from_dir and not own:
+        source = Weights(cfg.start_from_dir, "--start_from_dir")
+        if source.checkpoint:
+            live = {name: list(tensor.shape) for name, tensor in model_tensors(model).items()}
+            check_shapes(source.checkpoint, Saved(source.checkpoint, "model/").shapes, live)
+    if not (named := cfg.out_dir if own else cfg.resume_from):
+        return
+    path = Path(named).expanduser()
+    folder = [path, *(step for _, step in checkpoints.listed(path) or checkpoints.listed(path / "checkpoints"))][-1]
+    try:
+        manifest = read_json(folder / checkpoints.MANIFEST)
+        step, notes = manifest["step"], manifest["notes"]
+    except (UserError, KeyError):  # loading names the damage, or falls back on an earlier checkpoint
+        return
+    resets = reset_of(cfg) and not (own and notes.get("reset") == reset_of(cfg))
+    refuse(
+        (was := notes.get("optimizer", optimizer_flags(cfg))) != optimizer_flags(cfg)
+        and (cfg.load_optim or not resets),
+        f"{folder} holds the state of {was}, not of {optimizer_flags(cfg)}; "
+        f"go back to that, or start a fresh optimizer with --resume_from {named} --no_load_optim",
+    )
+    if resets and not cfg.load_sched:
+        refuse(step >= cfg.steps, f"--no_load_sched has no step left to schedule; raise --steps above {step}")
+        ramps(cfg, cfg.steps - step)
+    elif "schedule" in notes and (cfg.typed("warmup_iters") or cfg.typed("warmdown_iters")):
+        ramps(cfg, cfg.steps - notes["schedule"][0])
+
+
 def resume(run: Run, cfg: Config, machine: Machine, model: Dragon, optimizer: Optimizer, scale: LossScale) -> None:
     """Continue from the run folder's newest checkpoint; failing that, from --resume_from or --start_from_dir."""
     named, start = cfg.resume_from, None
@@ -2924,10 +2967,9 @@ def resume(run: Run, cfg: Config, machine: Machine, model: Dragon, optimizer: Op
         start = Path(machine.first(lambda: str(checkpoints.find(Path(named).expanduser()))))
     elif named and run.checkpoint and Path(named).name.startswith("step_") and Path(named).name != run.checkpoint.name:
         warn(f"{run.dir} has gone on to {run.checkpoint.name}; to start again from {named}, give a new --out_dir")
-    # --load_optim and --load_sched act once: the same command, run again after a crash, must not reset anything.
-    reset = [cfg.resume_from, cfg.load_optim, cfg.load_sched]
-    done = run.checkpoint and read_json(run.checkpoint / checkpoints.MANIFEST)["notes"].get("reset") == reset
-    resets = bool(cfg.resume_from) and not (cfg.load_optim and cfg.load_sched) and not done
+    reset = reset_of(cfg)
+    done = reset and run.checkpoint and read_json(run.checkpoint / checkpoints.MANIFEST)["notes"].get("reset") == reset
+    resets = reset and not done
     if done:
         say("--load_optim and --load_sched have acted in this run already, so it resumes as it stood")
     fresh = resets and not cfg.load_optim
@@ -2939,6 +2981,7 @@ def resume(run: Run, cfg: Config, machine: Machine, model: Dragon, optimizer: Op
     run.resume(None if cfg.coord_check else state, start)
     if fresh:
         optimizer.restart()
+    run.notes["optimizer"] = optimizer_flags(cfg)
     if resets:
         run.notes |= {"reset": reset} | (
             {} if cfg.load_sched else {"schedule": [run.step, *ramps(cfg, cfg.steps - run.step)]}
@@ -3136,6 +3179,7 @@ def main(cfg: Config) -> Path | None:
     with Machine(cfg) as machine:
         if machine.device.type == "cpu":
             keep_freed_memory()
+        machine.first(lambda: check_source(cfg, model))
         shards = plan_parallelism(model, machine)
         batches = Batches(corpus.train, cfg.sequence_length * cfg.patch, cfg.batch_size, cfg.seed, machine, cfg.patch)
         show_flags(cfg)

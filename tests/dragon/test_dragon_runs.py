@@ -239,6 +239,30 @@ def test_a_fresh_optimizer_and_schedule_are_made_once(go, place):
     assert curve(train(f"--resume_from run {anew} {place}"))[-10:] == curve(whole)[8:]
 
 
+def test_another_reset_acts_and_a_respelt_one_does_not(go):
+    run, again = go("run"), "--load_arg_from_config --no_load_sched --no_load_optim"
+    train(f"--resume_from run {again} --steps 18 --optim muon")
+    train(f"--resume_from run {again} --steps 28 --optim normuon --stop_at 21")
+    train(f"--resume_from ./run/ {again} --steps 28 --optim normuon")
+    assert [lr / flags_of(run)["learning_rate"] for lr in curve(run, "lr")[8:]] == 2 * [0.5, *[1] * 8, 0.5]
+
+
+def test_a_refused_resume_writes_nothing(go, tmp_path):
+    run = go("run", "--stop_at 4")
+    before = (run / "config.json").read_bytes()
+    for wrong, reason in (
+        ("--optim muon", "state of --optim adamw.*--no_load_optim"),
+        ("--resume_from run --second_order_optim snoo", "--no_load_optim"),
+        ("--resume_from run --optim muon --out_dir new", "--no_load_optim"),
+        ("--resume_from run --no_load_sched --warmup_iters 6", "exceed the 4 steps"),
+        ("--resume_from run --no_load_sched --steps 4", "no step left"),
+        ("--start_from_dir run --mlp_expand 1 --out_dir new", "does not fit"),
+    ):
+        with pytest.raises(UserError, match=reason):
+            go("run", wrong)
+    assert (run / "config.json").read_bytes() == before and not (tmp_path / "new").exists()
+
+
 def test_load_optim_false_forgets_the_moments_but_not_the_weights(go):
     go("run", "--stop_at 4")
     kept, fresh = (curve(go(str(keep), f"--resume_from run --load_optim {keep}")) for keep in (True, False))
