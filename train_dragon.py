@@ -562,18 +562,29 @@ def resolve(cfg: Config) -> None:
 
     up, down = ramps(cfg, cfg.steps)
     default(warmup_iters=up, warmdown_iters=down)
-    # The smoke run is so short that it needs larger steps, from larger weights, to learn anything.
-    adam_rate, std = (8e-3, 0.06) if cfg.preset == "smoke" else (1e-3, 0.006)
-    rate = {"adamh": 0.01, "ademamixh": 0.01, "splus": 0.2}.get(cfg.optim, adam_rate)
-    if cfg.use_uscaling:
-        rate, std = 0.06 if cfg.optim in MUON else 0.25, 1.0
-    default(learning_rate=rate / 5 if cfg.optim == "muon_modded" else rate)
-    rate = cfg.learning_rate or 0.0
-    companion = adam_rate if cfg.optim in (*HYPERBALL, "splus") else rate
-    default(learning_rate_scalar=companion, learning_rate_embed=companion, learning_rate_expert=rate)
-    default(learning_rate_head=companion if cfg.optim == "splus" else rate)
+    default(learning_rate=default_rates(cfg.values())["learning_rate"])
+    default(**default_rates(cfg.values()))
+    std = 1.0 if cfg.use_uscaling else 0.06 if cfg.preset == "smoke" else 0.006
     default(init_std=cfg.size("base_width") ** -0.5 if cfg.optim in HYPERBALL else std)
     check_combinations(cfg)
+
+
+def default_rates(flags: dict[str, Any]) -> dict[str, float]:
+    """--learning_rate's default, and those of the classes' rates at its value in `flags`."""
+    # The smoke run is so short that it needs larger steps, from larger weights, to learn anything.
+    optim, adam_rate = flags["optim"], 8e-3 if flags["preset"] == "smoke" else 1e-3
+    usual = {"adamh": 0.01, "ademamixh": 0.01, "splus": 0.2}.get(optim, adam_rate)
+    if flags["use_uscaling"]:
+        usual = 0.06 if optim in MUON else 0.25
+    rate = flags["learning_rate"] or 0.0
+    companion = adam_rate if optim in (*HYPERBALL, "splus") else rate
+    return {
+        "learning_rate": usual / 5 if optim == "muon_modded" else usual,
+        "learning_rate_scalar": companion,
+        "learning_rate_embed": companion,
+        "learning_rate_head": companion if optim == "splus" else rate,
+        "learning_rate_expert": rate,
+    }
 
 
 def check_ranges(cfg: Config) -> None:
@@ -2847,6 +2858,12 @@ def settle(cfg: Config) -> Corpus:
     if cfg.resume_from and cfg.load_arg_from_config:
         names = [name for name in FLAGS if name not in LAUNCH_FLAGS.split()]
     inherited = {name: value for name, value in record.get("flags", {}).items() if name in names}
+    if "optim" in inherited and (cfg.typed("learning_rate") or cfg.typed("optim")):
+        for name, rate in default_rates(record["flags"]).items():
+            if inherited[name] == rate and name not in record["typed"]:  # it was derived, so derive it again
+                del inherited[name]
+            elif not cfg.typed(name):
+                warn(f"--{name} stays at {inherited[name]:g}, as chosen for {earlier}; type it to change it")
     cfg.choose(**{name: tuple(value) if isinstance(value, list) else value for name, value in inherited.items()})
     if cfg.preset is None:
         cuda = pick_device(cfg.device).type == "cuda"

@@ -263,6 +263,18 @@ def test_a_refused_resume_writes_nothing(go, tmp_path):
     assert (run / "config.json").read_bytes() == before and not (tmp_path / "new").exists()
 
 
+def test_derived_rates_follow_a_retyped_rate_or_optimizer(go, capsys):
+    def rates(flags):
+        found = flags_of(train(f"--resume_from run --load_arg_from_config {flags}"))
+        return [found[f"learning_rate{kind}"] for kind in ("", "_scalar", "_embed", "_head", "_expert")]
+
+    go("run", "--learning_rate_embed 0.5 --stop_at 2")
+    assert rates("--stop_at 3") == [8e-3, 8e-3, 0.5, 8e-3, 8e-3]
+    assert rates("--optim splus --no_load_optim --out_dir branch --stop_at 4") == [0.2, 8e-3, 0.5, 8e-3, 0.2]
+    assert rates("--learning_rate 1e-5 --stop_at 4") == [1e-5, 1e-5, 0.5, 1e-5, 1e-5]
+    assert "--learning_rate_embed stays at 0.5" in capsys.readouterr().err
+
+
 def test_load_optim_false_forgets_the_moments_but_not_the_weights(go):
     go("run", "--stop_at 4")
     kept, fresh = (curve(go(str(keep), f"--resume_from run --load_optim {keep}")) for keep in (True, False))
