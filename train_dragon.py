@@ -329,6 +329,14 @@ class Config(CoordCheckFlags, TextFlags):
     """Sublayers are multiplied by (depth / base_depth) to the minus this."""
     base_width: int | None = None
     """--d_model of the base run; adamh and ademamixh read it too. Default: 256."""
+    base_expert_width: float | None = None
+    """The base's --moe_routed_intermediate_size. Default: a typed width grew with --d_model, a default one did not."""
+    base_shared_width: float | None = None
+    """The same for --moe_shared_intermediate_size."""
+    base_latent_width: float | None = None
+    """The same for --moe_routed_input_dim."""
+    base_mlp_width: float | None = None
+    """The same for --intermediate_size."""
     base_depth: int | None = None
     """Layers of the base run. Default: this run's."""
     base_batch_size: int | None = None
@@ -462,10 +470,20 @@ class Config(CoordCheckFlags, TextFlags):
         """A derived flag, once `resolve` has given it a value."""
         return getattr(self, name)
 
+    def widening(self, name: str) -> float | None:
+        """One of BASE_WIDTHS over the base run's. None if it is not set."""
+        return self.size(name) / self.size(BASE_WIDTHS[name]) if self.size(name) else None
+
 
 # The flags from --d_model to --base_depth decide what the weights mean: a resume may not change them.
 FLAGS = [f.name for f in fields(Config)]
 MODEL_FLAGS = FLAGS[FLAGS.index("d_model") : FLAGS.index("base_depth") + 1]
+BASE_WIDTHS = {
+    "moe_routed_intermediate_size": "base_expert_width",
+    "moe_shared_intermediate_size": "base_shared_width",
+    "moe_routed_input_dim": "base_latent_width",
+    "intermediate_size": "base_mlp_width",
+}
 MUON = ("muon", "muon_moonlight", "normuon", "muon_modded")
 HYPERBALL = ("adamh", "ademamixh")
 MICRO_BATCH_TOKENS = 16_384  # an estimate of what 80 GB hold at d_model 1024
@@ -534,7 +552,7 @@ def resolve(cfg: Config) -> None:
     def chosen(name: str) -> int:  # a size typed as 0 asks for the default
         return (getattr(cfg, name) or 0) if cfg.settled(name) else 0
 
-    def derive(**sizes: int) -> None:
+    def derive(**sizes: float) -> None:
         cfg.fill(**sizes)
         vars(cfg).update({name: value for name, value in sizes.items() if not getattr(cfg, name)})
 
@@ -552,6 +570,9 @@ def resolve(cfg: Config) -> None:
     derive(n_kv_heads=H, n_kv_heads_gdn=H_gdn, slw_end=cfg.sequence_length, base_width=256, base_depth=cfg.n_layers)
     derive(base_batch_size=cfg.batch_tokens, base_dataset_size=cfg.batch_tokens * max(1, cfg.steps))
     derive(base_routed_experts=cfg.moe_num_routed_experts)
+    for name, base in BASE_WIDTHS.items():
+        if width := cfg.size(name):
+            derive(**{base: width * cfg.size("base_width") / cfg.d_model if cfg.settled(name) else width})
     cfg.fill(moe="m" in cfg.layers_mlp_config, use_value_embedding="1" in cfg.layers_ve_config)
     cfg.fill(gate_gdn=not cfg.legacy_gate)
     cfg.fill(normalize_embeddings=cfg.geodesic_update and not cfg.normalize_embeddings_ngpt)
@@ -735,6 +756,10 @@ def warn_about_idle_flags(cfg: Config) -> None:
         (completed, "without --use_completed_p", " ".join(name for name in FLAGS if name.startswith("completed_p_"))),
         (completed, "without --use_completed_p", "base_depth base_batch_size base_dataset_size base_routed_experts"),
         (completed or hyperball, "without --use_completed_p, adamh or ademamixh", "base_width"),
+        (completed or hyperball, "without --use_completed_p, adamh or ademamixh", " ".join(BASE_WIDTHS.values())),
+        (moe, "without --moe", "base_expert_width base_shared_width base_latent_width"),
+        (dense, "without a dense MLP", "base_mlp_width"),
+        *((cfg.size(name), f"without --{name}", base) for name, base in BASE_WIDTHS.items()),
         (cfg.n_layers != cfg.base_depth, "at the base depth; see --base_depth", "completed_p_alpha"),
         (batch_ratio(cfg) != 1, "while the run has as many steps as its base", "completed_p_beta_scaling"),
         (cfg.completed_p_experts_scaling != "none", "without --completed_p_experts_scaling", "base_routed_experts"),
@@ -1944,16 +1969,15 @@ class MoE(nn.Module):
         self.router = DeepRouter(cfg, first) if cfg.moe_router_type == "dragon" else Linear(cfg, D, E, adam=True)
         self.bias = nn.Buffer(torch.zeros(E))
         self.load = nn.Buffer(torch.zeros(E, dtype=torch.long), persistent=False)  # this rank's, since the last step
-        # These widths may or may not grow with d_model; measured against the base width, either case transfers.
-        base = cfg.size("base_width")
-        self.up = parameter(E, width, latent, kind="expert", widening=latent / base)
+        w_latent, w_expert = cfg.widening("moe_routed_input_dim"), cfg.widening("moe_routed_intermediate_size")
+        self.up = parameter(E, width, latent, kind="expert", widening=w_latent)
         gated = cfg.mlp_type == "gated"
-        self.gate = parameter(E, width, latent, kind="expert", widening=latent / base) if gated else None
-        self.down = parameter(E, latent, width, kind="expert", widening=width / base, output=True)
+        self.gate = parameter(E, width, latent, kind="expert", widening=w_latent) if gated else None
+        self.down = parameter(E, latent, width, kind="expert", widening=w_expert, output=True)
         self.factors = forward_factor(cfg, "expert", latent), forward_factor(cfg, "expert", width)
         self.enter = Linear(cfg, D, latent) if cfg.moe_routed_input_dim else nn.Identity()
-        self.leave = Linear(cfg, latent, D, widening=latent / base) if cfg.moe_routed_input_dim else nn.Identity()
-        self.shared = MLP(cfg, cfg.mlp_type, shared, shared / base) if shared else None
+        self.leave = Linear(cfg, latent, D, widening=w_latent) if cfg.moe_routed_input_dim else nn.Identity()
+        self.shared = MLP(cfg, cfg.mlp_type, shared, cfg.widening("moe_shared_intermediate_size")) if shared else None
 
     def forward(self, u: Tensor, ctx: Context) -> Tensor:
         with full_precision(u):
@@ -1988,7 +2012,7 @@ def make_mlp(cfg: Config, i: int) -> nn.Module:
         return MoE(cfg, first=not any(experts[:i]))
     links = (not all(experts[:i]), not all(experts[i + 1 :])) if cfg.mlp_linking else ()
     if width := cfg.intermediate_size:
-        return MLP(cfg, mlp_kind(cfg, i), width, width / (4 * cfg.size("base_width")), links)
+        return MLP(cfg, mlp_kind(cfg, i), width, cfg.widening("intermediate_size"), links)
     return MLP(cfg, mlp_kind(cfg, i), int(cfg.mlp_expand * cfg.d_model), None, links)
 
 

@@ -74,6 +74,8 @@ CHANGES = {
     "--base_dataset_size 256 --base_routed_experts 1 --completed_p_experts_scaling sqrt": """
         completed_p_alpha=1 no_completed_p_wd_other completed_p_beta_scaling completed_p_experts_scaling=linear
         base_batch_size=64 base_dataset_size=128 base_width=8 base_depth=4 base_routed_experts=4""",
+    "--layers_config ww --layers_mlp_config dm --use_completed_p --moe_routed_input_dim 8 --intermediate_size 24": """
+        base_expert_width=4 base_shared_width=4 base_latent_width=4 base_mlp_width=4""",
 }
 ROWS = [(setup, f"--{change}") for setup, changes in CHANGES.items() for change in changes.split()]
 # These leave the result alone, or name a file or a folder. Each has a test in test_dragon_runs.py.

@@ -136,14 +136,24 @@ def test_completed_p():
 
 def test_completed_p_follows_an_experts_own_width():
     def rate(d_model, expert_width):
-        flags = f"--use_completed_p --d_model {d_model} --moe_routed_intermediate_size {expert_width}"
-        return rules(flags)["expert out"].rate
+        return rules(f"--use_completed_p --base_width 128 --d_model {d_model} {expert_width}")["expert out"].rate
 
-    assert rate(128, 64) == rate(256, 64) == 2 * rate(256, 128)
+    typed, base = "--moe_routed_intermediate_size", "--base_expert_width 64"
+    assert rate(128, "") == rate(256, "") == rate(128, f"{typed} 64") == 2 * rate(256, f"{typed} 128") == 1e-3
+    assert rate(256, f"{typed} 64 {base}") == 4 * rate(256, f"{typed} 256 {base}") == 1e-3
 
 
-def test_completed_p_is_standard_at_its_base():
-    flags = "--base_width 128 --weight_decay 0.1 --no_completed_p_wd_other"
+@pytest.mark.parametrize(
+    "widths",
+    [
+        "",
+        "--preset reference --d_model 128",
+        "--moe_routed_intermediate_size 48 --moe_shared_intermediate_size 80 --mlp_type gated",
+        "--moe_routed_input_dim 24 --intermediate_size 200",
+    ],
+)
+def test_completed_p_is_standard_at_its_base(widths):
+    flags = f"--base_width 128 --weight_decay 0.1 --no_completed_p_wd_other {widths}"
     assert rules(f"--use_completed_p {flags}") == rules(flags)
 
 
