@@ -2317,7 +2317,7 @@ class Rule(NamedTuple):
     optimizer: str
     std: float  # unless the role has its own init
     rate: float  # at the schedule's peak
-    decay: float  # a weight shrinks by rate * decay in a step
+    decay: float  # a weight shrinks by rate * decay in a step; SPlus first divides the rate by (m + n) / 2
     eps: float
 
 
@@ -2688,7 +2688,7 @@ class Optimizer:
             left, right = whole(state["left_basis"]), whole(state["right_basis"])
             update = left @ (left.mT @ momentum @ right).sign() @ right.mT
         rate = rule.rate * 2 / sum(weight.shape[-2:])
-        local(weight).mul_(1 - rule.rate * rule.decay).sub_(own_rows(update, weight), alpha=rate)
+        local(weight).sub_(own_rows(update, weight), alpha=rate).mul_(1 - rate * rule.decay)
         for side, covariance in (("left", grad @ grad.mT), ("right", grad.mT @ grad)):
             local(state[side]).lerp_(own_rows(covariance, weight), 0.001)
             if t == 1 or t % SPLUS_REFRESH == 0:

@@ -135,9 +135,12 @@ def test_stable_spam_matches_pytorch_optimizer():
 
 def test_splus_matches_pytorch_optimizer():
     data = weights_and_gradients((6, 6), 110)
-    options = dict(weight_decay=0.0, init_eps=0.0, betas=(0.9, 0.999))
+    options = dict(weight_decay=0.3, init_eps=0.0, betas=(0.9, 0.999))
     assert (
-        gap(ours("--optim splus", *data), drive(*data, lambda p: pytorch_optimizer.SPlus([p], RATE, **options).step))
+        gap(
+            ours("--optim splus", *data, 0.3),
+            drive(*data, lambda p: pytorch_optimizer.SPlus([p], RATE, **options).step),
+        )
         < 1e-3
     )
 
