@@ -692,11 +692,13 @@ def warn_about_idle_flags(cfg: Config) -> None:
     decays, snoo = cfg.weight_decay and not hyperball, cfg.second_order_optim
     rotates = cfg.has("wlrfTAvVtcCnsmb")
     scalars = cfg.has("gklrd23MvVnsm") or cfg.ddl_type or (attention and cfg.token_shift_attn)
+    expands = cfg.has("23M") or cfg.size("n_heads") * cfg.size("head_dim") == cfg.expand_factor * cfg.d_model
     warned: set[str] = set()
     for acts, why, names in [
         (attention, "without an attention letter", "gate_attn softcap_attn xsa token_shift_attn token_conv1d_attn"),
         (attention or delta, "without attention or a delta rule", "n_heads head_dim"),
         (cfg.has("wlrdfvcCnsmb"), "on these letters", "n_kv_heads"),
+        (expands, "beside --n_heads and --head_dim", "expand_factor"),
         (rotates, "on these letters", "rope_type rope_theta"),
         (cfg.rope_type in ("rope", "p-rope") or not cfg.rope_theta, "without a --rope_type", "rope_theta"),
         (cfg.rope_theta or cfg.rope_type in ("none", ""), "with --rope_theta 0", "rope_type"),
@@ -767,9 +769,21 @@ def warn_about_idle_flags(cfg: Config) -> None:
         (not hyperball, f"with --optim {cfg.optim}, where nothing decays", "weight_decay"),
         (decays, "without weight decay", "wd_emb wd_ngram seednorm_wd vwn_wd_alpha_beta completed_p_wd_other"),
         (not (completed and cfg.completed_p_wd_other), "beside --completed_p_wd_other", "wd_emb vwn_wd_alpha_beta"),
+        (not (completed and cfg.completed_p_wd_other), "beside --completed_p_wd_other", "seednorm_wd"),
         (scalars or (gated and cfg.gate_type == "headwise"), "on these letters", "scalar_proj_as_hidden_matrix"),
         ("ademamix" in cfg.optim, "without AdEMAMix", "adam_beta3 alpha_ademamix alpha_normalize"),
         (snoo, "without --second_order_optim snoo", "second_order_lr second_order_momentum second_order_interval"),
+        (
+            not snoo or cfg.second_order_interval <= cfg.steps,
+            "in fewer --steps than --second_order_interval",
+            "second_order_optim second_order_lr second_order_momentum",
+        ),
+        (
+            cfg.geo_loss_offset_iters < max(1, cfg.steps),
+            "as --geo_loss_offset_iters outlasts the run",
+            "geo_loss_coeff",
+        ),
+        (cfg.inspect_every <= cfg.steps, "past the last step", "inspect_every"),
         (cfg.warmdown_iters, "without a warm-down", "warmdown_type"),
         (cfg.slw_warmup_iters, "without --slw_warmup_iters", "slw_start slw_end slw_increment"),
         (cfg.slw_warmup_iters or cfg.slw_window, "without --slw_warmup_iters or --slw_window", "complete_slw"),
@@ -785,6 +799,9 @@ def warn_about_idle_flags(cfg: Config) -> None:
         if not acts:
             cfg.idle(" ".join(name for name in names.split() if name not in warned), why)
             warned.update(names.split())
+    for name in ("swa_window_size", "nsa_window_size", "slw_window", "dsa_topk"):
+        if cfg.typed(name) and name not in warned and cfg.size(name) >= cfg.sequence_length:
+            warn(f"--{name} {cfg.size(name)} hides no key in rows of {cfg.sequence_length} tokens")
 
 
 # ---- Parameters and small layers ----
@@ -2211,6 +2228,7 @@ class Dragon(nn.Module):
 
     def __init__(self, cfg: Config) -> None:
         super().__init__()
+        refuse(cfg.intra_doc_masking and cfg.bos_id is None, "--intra_doc_masking needs --bos_id")
         self.cfg, D, V = cfg, cfg.d_model, padded_vocab(cfg)
         self.embedding = parameter(V, D, kind="embed")
         self.ngrams = nn.ModuleList(make_ngrams(cfg) if cfg.ngram_embeddings else ())

@@ -221,3 +221,29 @@ def test_derived_defaults(flags, expected):
     cfg = config(flags)
     dragon.resolve(cfg)
     assert {name: getattr(cfg, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("--n_heads 4 --head_dim 16 --expand_factor 7", "--expand_factor has no effect"),
+        ("--swa_window_size 4096", "--swa_window_size 4096 hides no key"),
+        ("--layers_config s --dsa_topk 64", "--dsa_topk 64 hides no key"),
+        ("--second_order_optim snoo --second_order_interval 500", "--second_order_optim has no effect"),
+        ("--geo_loss_coeff 1 --geo_loss_offset_iters 60", "--geo_loss_coeff has no effect"),
+        ("--inspect_every 61", "--inspect_every has no effect"),
+        ("--use_completed_p --weight_decay 1 --normalization_type seednorm --no_seednorm_wd", "--seednorm_wd has no"),
+        ("--use_completed_p --base_mlp_width 8", "--base_mlp_width has no effect without --intermediate_size"),
+    ],
+)
+def test_a_flag_that_other_values_leave_idle_is_named(flags, warning, capsys):
+    cfg = config(f"--preset smoke {flags}")
+    dragon.resolve(cfg)
+    dragon.warn_about_idle_flags(cfg)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert warning in line
+
+
+def test_a_model_built_in_python_needs_the_token_that_starts_documents():
+    with pytest.raises(UserError, match="needs --bos_id"):
+        dragon.build_model(dragon.Config(preset="smoke", intra_doc_masking=True))
