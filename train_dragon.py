@@ -2834,7 +2834,7 @@ def start_coord_check(model: Dragon, batches: Batches, machine: Machine) -> Coor
             return model(ids[None])
 
     run: dict[str, Any] = {"d_model": cfg.d_model, "n_layers": cfg.n_layers, "batch_size": cfg.batch_tokens}
-    run["lr"] = cfg.learning_rate
+    run |= {"lr": cfg.learning_rate, "head_dim": cfg.head_dim, "base_width": cfg.base_width}
     run |= {"parametrization": cfg.parametrization, "optim": cfg.optim, "model": cfg.layers_config + "+moe" * cfg.moe}
     blocks = {f"blocks.{i}": block for i, block in enumerate(model.blocks)}
     return CoordCheck(cfg, machine, model, matrices, blocks, probe, run, cfg.run_name)

@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from common.console import UserError, say
+from common.console import UserError, say, warn
 from common.files import lock, replacing, write_json, writing
 from common.flags import RunFlags
 from common.metrics import Row, read_rows
@@ -35,6 +35,7 @@ INIT = -1  # the step of the rows that describe the first weights
 TOLERANCE = 0.2  # of a class's median slope
 FAR_OFF = 0.5  # one matrix's slope strays by about 0.35 in a sound model, and by 1 with a stray factor of the width
 SETUP = ("parametrization", "optim", "model", "n_layers")  # runs that differ in these are judged apart
+FIXED = ("lr", "batch_size", "iterations", "head_dim", "base_width")  # a slope means nothing if one of these varies
 CLASSES = ("embed", "hidden", "expert", "head", "block", "block change", "logits", "logits change")
 Curves = dict[tuple[str, str], dict[int, dict[int, float]]]  # (class, name) -> step -> width -> value
 
@@ -319,7 +320,13 @@ def report(folder: Path) -> bool:
     summary = {"pass": passed, "tolerance": TOLERANCE, "setups": [setup for setup, *_ in setups]}
     write_json(folder / "coord_check.json", summary)
     _draw(setups, folder / "coord_check.png")
-    for setup, *_ in setups:
+    for setup, weights, _ in setups:
         _print(setup)
+        for key in FIXED:
+            if len(values := sorted({row[key] for row in weights if row.get(key) is not None})) > 1:
+                warn(
+                    f"the runs of {_title(setup)} differ in {key} ({', '.join(map(str, values))}), so their slopes "
+                    "do not measure the width alone; run them alike, or in separate folders"
+                )
     say(f"coord check: {folder / 'coord_check.png'}, {folder / 'coord_check.json'}")
     return passed

@@ -79,12 +79,12 @@ def test_rows_hold_the_norms_of_the_very_updates_of_a_run(tmp_path, text_file, m
         train(f"{flags} --coord_check --out_dir real")
 
 
-def record(folder, width, rate, label="mlp"):
+def record(folder, width, rate, label="mlp", **more):
     """A model that knows nothing of Dragon. Its one update is `rate` in every entry."""
     model, x = nn.Sequential(nn.Linear(width, width, bias=False)), torch.ones(width)
     nn.init.eye_(model[0].weight)
     flags = CoordCheckFlags(coord_check_sweep_dir=str(folder), coord_check_steps="1")
-    run = dict(d_model=width, n_layers=1, parametrization="own", optim="sgd", model=label)
+    run = dict(d_model=width, n_layers=1, parametrization="own", optim="sgd", model=label) | more
     check = CoordCheck(flags, World(), model, {"0.weight": ("hidden", 1.0)}, {"0": model[0]}, lambda: model(x), run)
     with check.update(1):
         model[0].weight.data += rate
@@ -101,3 +101,11 @@ def test_set_ups_are_judged_apart_reruns_replace_and_torn_lines_are_skipped(tmp_
     broken, sound = sorted(verdict["setups"], key=lambda setup: setup["model"])
     assert (verdict["pass"], broken["pass"], sound["pass"]) == (False, False, True)
     assert [broken["classes"][kind]["slope"] for kind in ("hidden", "block change")] == pytest.approx([1, 1])
+
+
+def test_runs_that_differ_in_more_than_the_width_are_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(coord_check, "_draw", lambda *args: None)
+    record(tmp_path, 8, 1.0, lr=0.1), record(tmp_path, 16, 1.0, lr=0.1), record(tmp_path, 8, 1.0, "other", lr=0.3)
+    assert capsys.readouterr().err == ""
+    record(tmp_path, 32, 1.0, lr=0.2)
+    assert "differ in lr (0.1, 0.2)" in capsys.readouterr().err
