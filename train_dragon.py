@@ -329,6 +329,14 @@ class Config(CoordCheckFlags, TextFlags):
     """Sublayers are multiplied by (depth / base_depth) to the minus this."""
     base_width: int | None = None
     """--d_model of the base run; adamh and ademamixh read it too. Default: 256."""
+    base_expert_width: float | None = None
+    """The base's --moe_routed_intermediate_size. Default: a typed width grew with --d_model, a default one did not."""
+    base_shared_width: float | None = None
+    """The same for --moe_shared_intermediate_size."""
+    base_latent_width: float | None = None
+    """The same for --moe_routed_input_dim."""
+    base_mlp_width: float | None = None
+    """The same for --intermediate_size."""
     base_depth: int | None = None
     """Layers of the base run. Default: this run's."""
     base_batch_size: int | None = None
@@ -462,10 +470,20 @@ class Config(CoordCheckFlags, TextFlags):
         """A derived flag, once `resolve` has given it a value."""
         return getattr(self, name)
 
+    def widening(self, name: str) -> float | None:
+        """One of BASE_WIDTHS over the base run's. None if it is not set."""
+        return self.size(name) / self.size(BASE_WIDTHS[name]) if self.size(name) else None
+
 
 # The flags from --d_model to --base_depth decide what the weights mean: a resume may not change them.
 FLAGS = [f.name for f in fields(Config)]
 MODEL_FLAGS = FLAGS[FLAGS.index("d_model") : FLAGS.index("base_depth") + 1]
+BASE_WIDTHS = {
+    "moe_routed_intermediate_size": "base_expert_width",
+    "moe_shared_intermediate_size": "base_shared_width",
+    "moe_routed_input_dim": "base_latent_width",
+    "intermediate_size": "base_mlp_width",
+}
 MUON = ("muon", "muon_moonlight", "normuon", "muon_modded")
 HYPERBALL = ("adamh", "ademamixh")
 MICRO_BATCH_TOKENS = 16_384  # an estimate of what 80 GB hold at d_model 1024
@@ -507,7 +525,7 @@ from common.folder import FORMAT, public
 from common.metrics import read_rows
 from common.run import Run, show_flags
 from common.schedules import wsd
-from common.state import TorchState, load_weights
+from common.state import Saved, TorchState, check_shapes, load_weights, model_tensors
 from common.weights import Weights
 from data.corpus import Corpus
 from data.corpus import load as load_corpus
@@ -534,7 +552,7 @@ def resolve(cfg: Config) -> None:
     def chosen(name: str) -> int:  # a size typed as 0 asks for the default
         return (getattr(cfg, name) or 0) if cfg.settled(name) else 0
 
-    def derive(**sizes: int) -> None:
+    def derive(**sizes: float) -> None:
         cfg.fill(**sizes)
         vars(cfg).update({name: value for name, value in sizes.items() if not getattr(cfg, name)})
 
@@ -552,6 +570,9 @@ def resolve(cfg: Config) -> None:
     derive(n_kv_heads=H, n_kv_heads_gdn=H_gdn, slw_end=cfg.sequence_length, base_width=256, base_depth=cfg.n_layers)
     derive(base_batch_size=cfg.batch_tokens, base_dataset_size=cfg.batch_tokens * max(1, cfg.steps))
     derive(base_routed_experts=cfg.moe_num_routed_experts)
+    for name, base in BASE_WIDTHS.items():
+        if width := cfg.size(name):
+            derive(**{base: width * cfg.size("base_width") / cfg.d_model if cfg.settled(name) else width})
     cfg.fill(moe="m" in cfg.layers_mlp_config, use_value_embedding="1" in cfg.layers_ve_config)
     cfg.fill(gate_gdn=not cfg.legacy_gate)
     cfg.fill(normalize_embeddings=cfg.geodesic_update and not cfg.normalize_embeddings_ngpt)
@@ -562,18 +583,29 @@ def resolve(cfg: Config) -> None:
 
     up, down = ramps(cfg, cfg.steps)
     default(warmup_iters=up, warmdown_iters=down)
-    # The smoke run is so short that it needs larger steps, from larger weights, to learn anything.
-    adam_rate, std = (8e-3, 0.06) if cfg.preset == "smoke" else (1e-3, 0.006)
-    rate = {"adamh": 0.01, "ademamixh": 0.01, "splus": 0.2}.get(cfg.optim, adam_rate)
-    if cfg.use_uscaling:
-        rate, std = 0.06 if cfg.optim in MUON else 0.25, 1.0
-    default(learning_rate=rate / 5 if cfg.optim == "muon_modded" else rate)
-    rate = cfg.learning_rate or 0.0
-    companion = adam_rate if cfg.optim in (*HYPERBALL, "splus") else rate
-    default(learning_rate_scalar=companion, learning_rate_embed=companion, learning_rate_expert=rate)
-    default(learning_rate_head=companion if cfg.optim == "splus" else rate)
+    default(learning_rate=default_rates(cfg.values())["learning_rate"])
+    default(**default_rates(cfg.values()))
+    std = 1.0 if cfg.use_uscaling else 0.06 if cfg.preset == "smoke" else 0.006
     default(init_std=cfg.size("base_width") ** -0.5 if cfg.optim in HYPERBALL else std)
     check_combinations(cfg)
+
+
+def default_rates(flags: dict[str, Any]) -> dict[str, float]:
+    """--learning_rate's default, and those of the classes' rates at its value in `flags`."""
+    # The smoke run is so short that it needs larger steps, from larger weights, to learn anything.
+    optim, adam_rate = flags["optim"], 8e-3 if flags["preset"] == "smoke" else 1e-3
+    usual = {"adamh": 0.01, "ademamixh": 0.01, "splus": 0.2}.get(optim, adam_rate)
+    if flags["use_uscaling"]:
+        usual = 0.06 if optim in MUON else 0.25
+    rate = flags["learning_rate"] or 0.0
+    companion = adam_rate if optim in (*HYPERBALL, "splus") else rate
+    return {
+        "learning_rate": usual / 5 if optim == "muon_modded" else usual,
+        "learning_rate_scalar": companion,
+        "learning_rate_embed": companion,
+        "learning_rate_head": companion if optim == "splus" else rate,
+        "learning_rate_expert": rate,
+    }
 
 
 def check_ranges(cfg: Config) -> None:
@@ -660,11 +692,13 @@ def warn_about_idle_flags(cfg: Config) -> None:
     decays, snoo = cfg.weight_decay and not hyperball, cfg.second_order_optim
     rotates = cfg.has("wlrfTAvVtcCnsmb")
     scalars = cfg.has("gklrd23MvVnsm") or cfg.ddl_type or (attention and cfg.token_shift_attn)
+    expands = cfg.has("23M") or cfg.size("n_heads") * cfg.size("head_dim") == cfg.expand_factor * cfg.d_model
     warned: set[str] = set()
     for acts, why, names in [
         (attention, "without an attention letter", "gate_attn softcap_attn xsa token_shift_attn token_conv1d_attn"),
         (attention or delta, "without attention or a delta rule", "n_heads head_dim"),
         (cfg.has("wlrdfvcCnsmb"), "on these letters", "n_kv_heads"),
+        (expands, "beside --n_heads and --head_dim", "expand_factor"),
         (rotates, "on these letters", "rope_type rope_theta"),
         (cfg.rope_type in ("rope", "p-rope") or not cfg.rope_theta, "without a --rope_type", "rope_theta"),
         (cfg.rope_theta or cfg.rope_type in ("none", ""), "with --rope_theta 0", "rope_type"),
@@ -724,6 +758,10 @@ def warn_about_idle_flags(cfg: Config) -> None:
         (completed, "without --use_completed_p", " ".join(name for name in FLAGS if name.startswith("completed_p_"))),
         (completed, "without --use_completed_p", "base_depth base_batch_size base_dataset_size base_routed_experts"),
         (completed or hyperball, "without --use_completed_p, adamh or ademamixh", "base_width"),
+        (completed or hyperball, "without --use_completed_p, adamh or ademamixh", " ".join(BASE_WIDTHS.values())),
+        (moe, "without --moe", "base_expert_width base_shared_width base_latent_width"),
+        (dense, "without a dense MLP", "base_mlp_width"),
+        *((cfg.size(name), f"without --{name}", base) for name, base in BASE_WIDTHS.items()),
         (cfg.n_layers != cfg.base_depth, "at the base depth; see --base_depth", "completed_p_alpha"),
         (batch_ratio(cfg) != 1, "while the run has as many steps as its base", "completed_p_beta_scaling"),
         (cfg.completed_p_experts_scaling != "none", "without --completed_p_experts_scaling", "base_routed_experts"),
@@ -731,9 +769,21 @@ def warn_about_idle_flags(cfg: Config) -> None:
         (not hyperball, f"with --optim {cfg.optim}, where nothing decays", "weight_decay"),
         (decays, "without weight decay", "wd_emb wd_ngram seednorm_wd vwn_wd_alpha_beta completed_p_wd_other"),
         (not (completed and cfg.completed_p_wd_other), "beside --completed_p_wd_other", "wd_emb vwn_wd_alpha_beta"),
+        (not (completed and cfg.completed_p_wd_other), "beside --completed_p_wd_other", "seednorm_wd"),
         (scalars or (gated and cfg.gate_type == "headwise"), "on these letters", "scalar_proj_as_hidden_matrix"),
         ("ademamix" in cfg.optim, "without AdEMAMix", "adam_beta3 alpha_ademamix alpha_normalize"),
         (snoo, "without --second_order_optim snoo", "second_order_lr second_order_momentum second_order_interval"),
+        (
+            not snoo or cfg.second_order_interval <= cfg.steps,
+            "in fewer --steps than --second_order_interval",
+            "second_order_optim second_order_lr second_order_momentum",
+        ),
+        (
+            cfg.geo_loss_offset_iters < max(1, cfg.steps),
+            "as --geo_loss_offset_iters outlasts the run",
+            "geo_loss_coeff",
+        ),
+        (cfg.inspect_every <= cfg.steps, "past the last step", "inspect_every"),
         (cfg.warmdown_iters, "without a warm-down", "warmdown_type"),
         (cfg.slw_warmup_iters, "without --slw_warmup_iters", "slw_start slw_end slw_increment"),
         (cfg.slw_warmup_iters or cfg.slw_window, "without --slw_warmup_iters or --slw_window", "complete_slw"),
@@ -749,6 +799,9 @@ def warn_about_idle_flags(cfg: Config) -> None:
         if not acts:
             cfg.idle(" ".join(name for name in names.split() if name not in warned), why)
             warned.update(names.split())
+    for name in ("swa_window_size", "nsa_window_size", "slw_window", "dsa_topk"):
+        if cfg.typed(name) and name not in warned and cfg.size(name) >= cfg.sequence_length:
+            warn(f"--{name} {cfg.size(name)} hides no key in rows of {cfg.sequence_length} tokens")
 
 
 # ---- Parameters and small layers ----
@@ -793,6 +846,12 @@ def narrow(x: Tensor) -> Tensor:
 
 def full_precision(x: Tensor) -> AbstractContextManager:
     return torch.autocast(x.device.type, enabled=False)
+
+
+def autocast(machine: Machine) -> torch.autocast:
+    """Without autocast's cache, which would keep a whole cast model beside FSDP's shards and recomputed blocks."""
+    mixed = machine.precision != "fp32"
+    return torch.autocast(machine.device.type, machine.dtype if mixed else None, enabled=mixed, cache_enabled=False)
 
 
 def eager(function: Callable) -> Callable:
@@ -1156,10 +1215,18 @@ def block_mask(first: Tensor) -> Any:
     return BlockMask.from_kv_blocks(*listed(touched & ~whole), *listed(whole), BLOCK, visible, seq_lengths=(T, T))
 
 
+def allow_recompiles() -> None:
+    """Past its limit torch stops compiling, with only a log line; letters and batch shapes add up quickly."""
+    import torch._dynamo
+
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
+
+
 @cache
 def compiled_flex() -> Callable:
     from torch.nn.attention.flex_attention import flex_attention
 
+    allow_recompiles()  # uncompiled, it holds T x T logits
     return torch.compile(flex_attention, dynamic=False)
 
 
@@ -1284,6 +1351,7 @@ def call_fla(kernel: Callable, ctx: Context, q: Tensor, k: Tensor, v: Tensor, *g
     return kernel(*inputs, scale=1.0, cu_seqlens=ctx.cu_seqlens)[0].view(v.shape)
 
 
+@eager  # traced, it would be compiled again for each count of documents
 def ranked_scan(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, ctx: Context) -> Tensor:
     """`linear_scan` where a token writes R times and then reads R times: q, k and v are (B, T, heads, R, width)."""
     R = v.size(3)
@@ -1299,9 +1367,18 @@ def ranked_scan(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, ctx: Context
 
 def expert_matmul(x: Tensor, weight: Tensor, counts: Tensor, grouped: bool) -> Tensor:
     """Rows of x, sorted by expert and `counts` for each, times that expert's matrix of `weight` (E, m, n)."""
-    if grouped:
-        return F.grouped_mm(narrow(x), narrow(weight).mT, offs=counts.cumsum(0, dtype=torch.int32))
-    return expert_matmul_plain(x, weight, counts)
+    if not grouped:
+        return expert_matmul_plain(x, weight, counts)
+    x = narrow(x)
+    kernel = grouped_matmul if x.dtype == torch.bfloat16 else grouped_matmul_untraced  # torch traces it in bf16 only
+    return kernel(x, narrow(weight), counts)
+
+
+def grouped_matmul(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    return F.grouped_mm(x, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
+
+
+grouped_matmul_untraced = eager(grouped_matmul)
 
 
 @eager
@@ -1593,6 +1670,7 @@ class NativeSparse(Sparse):
         super().__init__(cfg)
         self.gates, self.window = Heads(cfg, cfg.size("n_heads"), 3, scalar=True), cfg.nsa_window_size
 
+    @eager  # the count of blocks depends on the documents
     def forward(self, q: Tensor, k: Tensor, v: Tensor, u: Tensor, ctx: Context) -> Tensor:
         visible, blocks = visible_keys(ctx), KeyBlocks(ctx, self.block_size)
         coarse = attention_weights(q, blocks.mean(k), blocks.finished, self.scale, self.softcap)
@@ -1607,6 +1685,7 @@ class NativeSparse(Sparse):
 class BlockSparse(Sparse):
     """Mixture of blocks: a query's own block and the earlier ones whose mean key suits it best."""
 
+    @eager  # the count of blocks depends on the documents
     def forward(self, q: Tensor, k: Tensor, v: Tensor, u: Tensor, ctx: Context) -> Tensor:
         blocks = KeyBlocks(ctx, self.block_size)
         scores = q @ blocks.mean(k).repeat_interleave(q.size(1) // k.size(1), 1).mT
@@ -1907,16 +1986,15 @@ class MoE(nn.Module):
         self.router = DeepRouter(cfg, first) if cfg.moe_router_type == "dragon" else Linear(cfg, D, E, adam=True)
         self.bias = nn.Buffer(torch.zeros(E))
         self.load = nn.Buffer(torch.zeros(E, dtype=torch.long), persistent=False)  # this rank's, since the last step
-        # These widths may or may not grow with d_model; measured against the base width, either case transfers.
-        base = cfg.size("base_width")
-        self.up = parameter(E, width, latent, kind="expert", widening=latent / base)
+        w_latent, w_expert = cfg.widening("moe_routed_input_dim"), cfg.widening("moe_routed_intermediate_size")
+        self.up = parameter(E, width, latent, kind="expert", widening=w_latent)
         gated = cfg.mlp_type == "gated"
-        self.gate = parameter(E, width, latent, kind="expert", widening=latent / base) if gated else None
-        self.down = parameter(E, latent, width, kind="expert", widening=width / base, output=True)
+        self.gate = parameter(E, width, latent, kind="expert", widening=w_latent) if gated else None
+        self.down = parameter(E, latent, width, kind="expert", widening=w_expert, output=True)
         self.factors = forward_factor(cfg, "expert", latent), forward_factor(cfg, "expert", width)
         self.enter = Linear(cfg, D, latent) if cfg.moe_routed_input_dim else nn.Identity()
-        self.leave = Linear(cfg, latent, D, widening=latent / base) if cfg.moe_routed_input_dim else nn.Identity()
-        self.shared = MLP(cfg, cfg.mlp_type, shared, shared / base) if shared else None
+        self.leave = Linear(cfg, latent, D, widening=w_latent) if cfg.moe_routed_input_dim else nn.Identity()
+        self.shared = MLP(cfg, cfg.mlp_type, shared, cfg.widening("moe_shared_intermediate_size")) if shared else None
 
     def forward(self, u: Tensor, ctx: Context) -> Tensor:
         with full_precision(u):
@@ -1951,7 +2029,7 @@ def make_mlp(cfg: Config, i: int) -> nn.Module:
         return MoE(cfg, first=not any(experts[:i]))
     links = (not all(experts[:i]), not all(experts[i + 1 :])) if cfg.mlp_linking else ()
     if width := cfg.intermediate_size:
-        return MLP(cfg, mlp_kind(cfg, i), width, width / (4 * cfg.size("base_width")), links)
+        return MLP(cfg, mlp_kind(cfg, i), width, cfg.widening("intermediate_size"), links)
     return MLP(cfg, mlp_kind(cfg, i), int(cfg.mlp_expand * cfg.d_model), None, links)
 
 
@@ -2150,6 +2228,7 @@ class Dragon(nn.Module):
 
     def __init__(self, cfg: Config) -> None:
         super().__init__()
+        refuse(cfg.intra_doc_masking and cfg.bos_id is None, "--intra_doc_masking needs --bos_id")
         self.cfg, D, V = cfg, cfg.d_model, padded_vocab(cfg)
         self.embedding = parameter(V, D, kind="embed")
         self.ngrams = nn.ModuleList(make_ngrams(cfg) if cfg.ngram_embeddings else ())
@@ -2256,7 +2335,7 @@ class Rule(NamedTuple):
     optimizer: str
     std: float  # unless the role has its own init
     rate: float  # at the schedule's peak
-    decay: float  # a weight shrinks by rate * decay in a step
+    decay: float  # a weight shrinks by rate * decay in a step; SPlus first divides the rate by (m + n) / 2
     eps: float
 
 
@@ -2627,7 +2706,7 @@ class Optimizer:
             left, right = whole(state["left_basis"]), whole(state["right_basis"])
             update = left @ (left.mT @ momentum @ right).sign() @ right.mT
         rate = rule.rate * 2 / sum(weight.shape[-2:])
-        local(weight).mul_(1 - rule.rate * rule.decay).sub_(own_rows(update, weight), alpha=rate)
+        local(weight).sub_(own_rows(update, weight), alpha=rate).mul_(1 - rate * rule.decay)
         for side, covariance in (("left", grad @ grad.mT), ("right", grad.mT @ grad)):
             local(state[side]).lerp_(own_rows(covariance, weight), 0.001)
             if t == 1 or t % SPLUS_REFRESH == 0:
@@ -2702,7 +2781,7 @@ def validate(model: Dragon, corpus: Corpus, machine: Machine) -> dict[str, float
     tokens = corpus.val[: cfg.val_iterations * cfg.batch_size * cfg.sequence_length + 1]
 
     def score(inputs: np.ndarray, targets: np.ndarray, patch: int = 1) -> Tensor:
-        with machine.autocast():
+        with autocast(machine):
             losses, _ = model(*(torch.from_numpy(x).to(machine.device) for x in (inputs, targets)), patch)
         return torch.from_numpy(corpus.score(inputs, targets, losses.cpu().numpy()))
 
@@ -2751,11 +2830,11 @@ def start_coord_check(model: Dragon, batches: Batches, machine: Machine) -> Coor
     ids = torch.from_numpy(batches.tokens.read(0, cfg.sequence_length)).long().to(machine.device)
 
     def probe() -> Tensor:
-        with machine.autocast():
+        with autocast(machine):
             return model(ids[None])
 
     run: dict[str, Any] = {"d_model": cfg.d_model, "n_layers": cfg.n_layers, "batch_size": cfg.batch_tokens}
-    run["lr"] = cfg.learning_rate
+    run |= {"lr": cfg.learning_rate, "head_dim": cfg.head_dim, "base_width": cfg.base_width}
     run |= {"parametrization": cfg.parametrization, "optim": cfg.optim, "model": cfg.layers_config + "+moe" * cfg.moe}
     blocks = {f"blocks.{i}": block for i, block in enumerate(model.blocks)}
     return CoordCheck(cfg, machine, model, matrices, blocks, probe, run, cfg.run_name)
@@ -2821,6 +2900,12 @@ def settle(cfg: Config) -> Corpus:
     if cfg.resume_from and cfg.load_arg_from_config:
         names = [name for name in FLAGS if name not in LAUNCH_FLAGS.split()]
     inherited = {name: value for name, value in record.get("flags", {}).items() if name in names}
+    if "optim" in inherited and (cfg.typed("learning_rate") or cfg.typed("optim")):
+        for name, rate in default_rates(record["flags"]).items():
+            if inherited[name] == rate and name not in record["typed"]:  # it was derived, so derive it again
+                del inherited[name]
+            elif not cfg.typed(name):
+                warn(f"--{name} stays at {inherited[name]:g}, as chosen for {earlier}; type it to change it")
     cfg.choose(**{name: tuple(value) if isinstance(value, list) else value for name, value in inherited.items()})
     if cfg.preset is None:
         cuda = pick_device(cfg.device).type == "cuda"
@@ -2891,6 +2976,49 @@ class FreshOptimizerState(TorchState):
         load_weights(self.model, folder)
 
 
+def reset_of(cfg: Config) -> list[Any] | None:
+    """What --no_load_optim and --no_load_sched ask for. Checkpoints note it, so that a repeated command resets once."""
+    asked = cfg.resume_from and not (cfg.load_optim and cfg.load_sched)
+    return [cfg.load_optim, cfg.load_sched, optimizer_flags(cfg), cfg.steps] if asked else None
+
+
+def optimizer_flags(cfg: Config) -> str:
+    return f"--optim {cfg.optim.replace('_moonlight', '')}" + " --second_order_optim snoo" * bool(
+        cfg.second_order_optim
+    )
+
+
+def check_source(cfg: Config, model: Dragon) -> None:
+    """Refuse what does not suit the weights or the checkpoint to be loaded, before the run folder records any flag."""
+    own = has_checkpoint(cfg)
+    if cfg.start_from_dir and not own:
+        source = Weights(cfg.start_from_dir, "--start_from_dir")
+        if source.checkpoint:
+            live = {name: list(tensor.shape) for name, tensor in model_tensors(model).items()}
+            check_shapes(source.checkpoint, Saved(source.checkpoint, "model/").shapes, live)
+    if not (named := cfg.out_dir if own else cfg.resume_from):
+        return
+    path = Path(named).expanduser()
+    folder = [path, *(step for _, step in checkpoints.listed(path) or checkpoints.listed(path / "checkpoints"))][-1]
+    try:
+        manifest = read_json(folder / checkpoints.MANIFEST)
+        step, notes = manifest["step"], manifest["notes"]
+    except (UserError, KeyError):  # loading names the damage, or falls back on an earlier checkpoint
+        return
+    resets = reset_of(cfg) and not (own and notes.get("reset") == reset_of(cfg))
+    refuse(
+        (was := notes.get("optimizer", optimizer_flags(cfg))) != optimizer_flags(cfg)
+        and (cfg.load_optim or not resets),
+        f"{folder} holds the state of {was}, not of {optimizer_flags(cfg)}; "
+        f"go back to that, or start a fresh optimizer with --resume_from {named} --no_load_optim",
+    )
+    if resets and not cfg.load_sched:
+        refuse(step >= cfg.steps, f"--no_load_sched has no step left to schedule; raise --steps above {step}")
+        ramps(cfg, cfg.steps - step)
+    elif "schedule" in notes and (cfg.typed("warmup_iters") or cfg.typed("warmdown_iters")):
+        ramps(cfg, cfg.steps - notes["schedule"][0])
+
+
 def resume(run: Run, cfg: Config, machine: Machine, model: Dragon, optimizer: Optimizer, scale: LossScale) -> None:
     """Continue from the run folder's newest checkpoint; failing that, from --resume_from or --start_from_dir."""
     named, start = cfg.resume_from, None
@@ -2898,10 +3026,9 @@ def resume(run: Run, cfg: Config, machine: Machine, model: Dragon, optimizer: Op
         start = Path(machine.first(lambda: str(checkpoints.find(Path(named).expanduser()))))
     elif named and run.checkpoint and Path(named).name.startswith("step_") and Path(named).name != run.checkpoint.name:
         warn(f"{run.dir} has gone on to {run.checkpoint.name}; to start again from {named}, give a new --out_dir")
-    # --load_optim and --load_sched act once: the same command, run again after a crash, must not reset anything.
-    reset = [cfg.resume_from, cfg.load_optim, cfg.load_sched]
-    done = run.checkpoint and read_json(run.checkpoint / checkpoints.MANIFEST)["notes"].get("reset") == reset
-    resets = bool(cfg.resume_from) and not (cfg.load_optim and cfg.load_sched) and not done
+    reset = reset_of(cfg)
+    done = reset and run.checkpoint and read_json(run.checkpoint / checkpoints.MANIFEST)["notes"].get("reset") == reset
+    resets = reset and not done
     if done:
         say("--load_optim and --load_sched have acted in this run already, so it resumes as it stood")
     fresh = resets and not cfg.load_optim
@@ -2913,6 +3040,7 @@ def resume(run: Run, cfg: Config, machine: Machine, model: Dragon, optimizer: Op
     run.resume(None if cfg.coord_check else state, start)
     if fresh:
         optimizer.restart()
+    run.notes["optimizer"] = optimizer_flags(cfg)
     if resets:
         run.notes |= {"reset": reset} | (
             {} if cfg.load_sched else {"schedule": [run.step, *ramps(cfg, cfg.steps - run.step)]}
@@ -2978,6 +3106,17 @@ def choose_kernels(model: Dragon, machine: Machine) -> frozenset[str]:
     return frozenset(name for name in works if works[name])
 
 
+def copied_bytes(model: Dragon, machine: Machine) -> int:
+    """The backward pass keeps each matrix as it was multiplied: cast, or scaled by u-muP. FSDP cannot free that."""
+    cfg = model.cfg
+    each = 2 if machine.precision != "fp32" else 4 if cfg.use_uscaling else 0
+    return each * sum(
+        model.get_parameter(name).numel()
+        for name, role in model.roles.items()
+        if role.kind in ("hidden", "expert", "head") and not (role.in_block and cfg.activation_checkpointing)
+    )
+
+
 def plan_parallelism(model: Dragon, machine: Machine) -> int:
     """Settle --parallel and --device_batch_size. Returns how many ranks share one copy of the model."""
     cfg, ranks_here = model.cfg, int(os.environ.get("LOCAL_WORLD_SIZE", machine.size))
@@ -2999,6 +3138,9 @@ def plan_parallelism(model: Dragon, machine: Machine) -> int:
     say(f"parallel: {layout}; {cfg.batch_size} rows a step, as {-(-share // rows)} x {rows} on each rank")
     need, memory = size / (shards or 1) / 1e9, machine.memory_bytes() / 1e9
     say(f"memory per device: {need:.3g} GB of weights, gradients and optimizer state, plus activations")
+    if copies := copied_bytes(model, machine) / 1e9:
+        say(f"  and {copies:.3g} GB of unsharded copies of the matrices; --activation_checkpointing frees the blocks'")
+        need += copies
     refuse(
         need > memory and not cfg.dry_run,
         f"the model needs {need:.3g} GB on a device with {memory:.3g} GB; shard it over more ranks or lower --d_model",
@@ -3027,10 +3169,7 @@ def distribute(model: Dragon, machine: Machine, shards: int) -> nn.Module:
 
 def compile_blocks(model: Dragon) -> None:
     """Block by block, so that layers of one letter share their code and FSDP's hooks stay outside."""
-    import torch._dynamo
-
-    # Past this limit torch would stop compiling, with only a log line; letters and batch shapes add up quickly.
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
+    allow_recompiles()
     torch._dynamo.config.optimize_ddp = False
     for block in model.blocks:
         block.compute = torch.compile(block.compute, dynamic=model.cfg.compile_dynamic)  # type: ignore[arg-type,assignment]
@@ -3084,7 +3223,7 @@ def accumulate(
             trained.set_requires_all_reduce(last)
         # DDP decides in the forward pass whether to average.
         with trained.no_sync() if hasattr(trained, "no_sync") and not last else nullcontext():
-            with machine.autocast():
+            with autocast(machine):
                 losses, geo = trained(piece[:, :-K], piece[:, K:], K)
             ((losses.sum() + geo_weight * geo) * (scale * model.gradient_factor / targets)).backward()
         sums += torch.stack([losses.sum(), geo]).detach()
@@ -3099,6 +3238,7 @@ def main(cfg: Config) -> Path | None:
     with Machine(cfg) as machine:
         if machine.device.type == "cpu":
             keep_freed_memory()
+        machine.first(lambda: check_source(cfg, model))
         shards = plan_parallelism(model, machine)
         batches = Batches(corpus.train, cfg.sequence_length * cfg.patch, cfg.batch_size, cfg.seed, machine, cfg.patch)
         show_flags(cfg)

@@ -1,10 +1,13 @@
 """Attention, the two scans and the experts' matmul against token loops, dense softmax and the fast kernels."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
 from dragon_support import assert_same, causal_conv, config, delta_loop, gap, rms, tiny, tokens
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import train_dragon as dragon
 from common.devices import Machine
@@ -127,6 +130,24 @@ def test_what_the_backward_pass_keeps_grows_linearly(letters):
     assert kept(2048) < 4.5 * kept(512)
 
 
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_the_memory_estimate_counts_the_cast_weights_that_stay_alive(recomputed):
+    model = tiny(f"--layers_config ww --activation_checkpointing {recomputed}", torch.float32)
+    machine, casts = Machine(config("--device cpu --precision bf16")), []
+
+    class Casts(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            out = function(*args, **kwargs or {})
+            if function is torch.ops.aten._to_copy.default and isinstance(args[0], torch.nn.Parameter):
+                casts.append(weakref.ref(out.untyped_storage()))
+            return out
+
+    with dragon.autocast(machine), Casts():
+        logits = model(tokens(1, 8))
+        alive = sum(storage.nbytes() for cast in casts if (storage := cast()) is not None)
+    assert logits.requires_grad and alive == dragon.copied_bytes(model, machine) > 0
+
+
 @pytest.mark.parametrize("T", [2, 30])
 def test_handwritten_backward_passes_match_autograd(T):
     x, weight = inputs = leaves((2, T, 6), (6, 1, 4))
@@ -143,6 +164,35 @@ def test_grouped_matmul_matches_a_loop_with_an_idle_expert():
     theirs = torch.cat([x[:13] @ weight[0].T, x[13:] @ weight[2].T])
     for grouped in (False, True):
         assert_same(dragon.expert_matmul(x, weight, counts, grouped), theirs, inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_grouped_matmul_compiles_in_every_precision(dtype):
+    torch._dynamo.reset()
+    x, weight = inputs = [x.float() for x in leaves((24, 16), (3, 8, 16))]
+    compiled, counts = torch.compile(dragon.expert_matmul, backend="aot_eager"), torch.tensor([16, 0, 8])
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        ours, theirs = compiled(x, weight, counts, True), dragon.expert_matmul(x, weight, counts, False)
+    assert_same(ours.float(), theirs.float(), inputs, 0.02)
+
+
+@pytest.mark.parametrize("letter", "Mnb")
+def test_another_count_of_documents_compiles_nothing_new(letter):
+    torch._dynamo.reset()
+    model, graphs, counts = tiny(f"--layers_config {letter}", torch.float32), [], []
+    mixer = torch.compile(model.blocks[0].mixer, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False)
+    for length in (6, 3, 1):
+        starts = torch.arange(12)[None] % length == 0
+        ctx = dragon.make_context(tokens(1, 12), starts, fast=frozenset(["gdn"]))  # with fla-core's cu_seqlens
+        mixer(torch.randn(1, 12, 16), ctx)
+        counts.append(len(graphs))
+    assert counts[0] == counts[-1] > 0
+
+
+def test_flex_attention_stays_compiled_for_many_shapes_without_compiled_blocks():
+    with torch._dynamo.config.patch(recompile_limit=8):
+        dragon.compiled_flex.__wrapped__()
+        assert torch._dynamo.config.recompile_limit > 100
 
 
 def test_fla_kernels_match_their_twins_in_tritons_interpreter():
