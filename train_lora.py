@@ -1112,15 +1112,7 @@ def check_out_dir(config: Config, identity: dict[str, Any]) -> None:
             return
     path, held = run_folder.claim(config, Path(__file__))
     with held:
-        if (path / "config.json").exists():
-            old, new = read_json(path / "config.json", run_folder.FORMAT), run_folder.public(identity)
-            if old.get("script") != Path(__file__).name and not new.keys() <= old.get("identity", {}).keys():
-                raise UserError(f"{path} holds a run of {old.get('script')}; choose another --out_dir")
-            was = old.get("identity", {})
-            if odd := [f"{key} was {was[key]} and is {new[key]}" for key in new if was.get(key, new[key]) != new[key]]:
-                raise UserError(f"{path} holds another run: {', '.join(odd)}; undo that or choose another --out_dir")
-        elif foreign := [name for name in run_folder.OURS if (path / name).exists()]:
-            raise UserError(f"{path} has {foreign[0]} but no config.json, so it is not a run; choose another --out_dir")
+        run_folder.check_same_run(path, Path(__file__), identity)
 
 
 def main(config: Config) -> Path | None:

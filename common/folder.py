@@ -66,6 +66,23 @@ def claim(flags: RunFlags, script: Path) -> tuple[Path, IO[bytes]]:
     return folder, held
 
 
+def check_same_run(folder: Path, script: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
+    """Refuse a folder that holds anything but this run. Returns its config.json, if it has one."""
+    if not (folder / "config.json").exists():
+        if foreign := [name for name in OURS if (folder / name).exists()]:
+            raise UserError(
+                f"{folder} has {foreign[0]} but no config.json, so it is not a run; choose another --out_dir"
+            )
+        return None
+    old = read_json(folder / "config.json", FORMAT)
+    was, now = old["identity"].keys(), identity.keys()
+    if old["script"] != script.name and not (was <= now or now <= was):  # a renamed copy of a script may resume
+        raise UserError(f"{folder} holds a run of {old['script']}; choose another --out_dir")
+    if different := _differences(old["identity"], public(identity)):
+        raise UserError(f"{folder} holds another run: {_listing(different)}; undo that or choose another --out_dir")
+    return old
+
+
 def register(folder: Path, flags: RunFlags, script: Path, identity: dict[str, Any], ranks: int) -> dict[str, Any]:
     """Write config.json and source/. In a folder that has them, refuse another `identity` and record other changes."""
     libraries = ("torch", "jax", "flax", "optax", "numpy", "transformers", "tokenizers", "sentencepiece", "fla")
@@ -89,12 +106,7 @@ def register(folder: Path, flags: RunFlags, script: Path, identity: dict[str, An
         "resumes": [],
     }
     path, source = folder / "config.json", folder / "source"
-    if path.exists():
-        old = read_json(path, FORMAT)
-        if different := _differences(old["identity"], record["identity"]):
-            raise UserError(f"{folder} holds another run: {_listing(different)}; undo that or choose another --out_dir")
-        if old["script"] != script.name and not old["identity"].keys() <= record["identity"].keys():
-            raise UserError(f"{folder} holds a run of {old['script']}; choose another --out_dir")
+    if old := check_same_run(folder, script, identity):
         changed = _differences(old["flags"], record["flags"])
         if serious := {name: pair for name, pair in changed.items() if name not in CASUAL}:
             warn(f"resuming with other flags: {_listing(serious, '--')}")
@@ -107,8 +119,6 @@ def register(folder: Path, flags: RunFlags, script: Path, identity: dict[str, An
         resume = launch | {"changed": changed, "edited": edited}
         record = old | {key: record[key] for key in ("script", "flags", "typed", "source")}
         record["resumes"] = [*old["resumes"], resume]
-    elif foreign := [name for name in OURS if (folder / name).exists()]:
-        raise UserError(f"{folder} has {foreign[0]} but no config.json, so it is not a run; choose another --out_dir")
     write_json(path, record)
     if source.resolve() != script.parent:  # a run may be resumed from its own source/
         copy_code(script, source)

@@ -60,14 +60,14 @@ def locate(flag: str, name: str) -> Path:
 class Pretrained:
     """The weights are fetched when they are first asked about."""
 
-    def __init__(self, name: str) -> None:
-        self.folder = locate("--model", name)
+    def __init__(self, name: str, flag: str = "--model") -> None:
+        self.flag, self.folder = flag, locate(flag, name)
         self.on_hub = not Path(name).expanduser().is_dir()
         self.name = name if self.on_hub else str(self.folder.resolve())
         if not (self.folder / "config.json").exists():
             is_adapter = (self.folder / "adapter_config.json").exists()
             advice = "it is an adapter, so name its base or a merged model" if is_adapter else "name a model's folder"
-            raise UserError(f"--model {name} has no config.json; {advice}")
+            raise UserError(f"{self.flag} {name} has no config.json; {advice}")
         self.config = read_json(self.folder / "config.json")
 
     @functools.cached_property
@@ -81,10 +81,10 @@ class Pretrained:
         for name in (name for name in names if not (self.folder / name).exists()):
             if not self.on_hub:
                 advice = "save its weights as safetensors" if name == SINGLE else "copy it again"
-                raise UserError(f"--model {self.name} has no {name}; {advice}")
+                raise UserError(f"{self.flag} {self.name} has no {name}; {advice}")
             from huggingface_hub import hf_hub_download
 
-            with _asking_hub("--model", self.name):
+            with _asking_hub(self.flag, self.name):
                 hf_hub_download(self.name, name, revision=self.folder.name)
         return [self.folder / name for name in names]
 
@@ -107,7 +107,7 @@ class Pretrained:
         """The file stays mapped only for as long as the result lives."""
         tensor = self._open(self.places[name]).get_slice(name)[rows]
         if not tensor.is_floating_point() or tensor.itemsize < 2:
-            raise UserError(f"--model {self.name} is quantized ({name} is {tensor.dtype}); name its original")
+            raise UserError(f"{self.flag} {self.name} is quantized ({name} is {tensor.dtype}); name its original")
         return tensor
 
     def fingerprint(self) -> str:

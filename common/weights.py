@@ -1,6 +1,5 @@
 """Weights to start from: a run, a checkpoint, a state-dict file, or a Hugging Face folder or name."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from common import checkpoints, folder
-from common.console import UserError, reason, say
+from common.console import UserError, say
 from common.files import read_json
+from common.pretrained import Pretrained
 from common.state import bare, check_shapes, load_weights, local_piece, model_tensors
-
-HUB_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model*.safetensors"]
 
 
 class Weights:
@@ -42,23 +40,11 @@ class Weights:
             self.tokenizer = str(run / "tokenizer") if (run / "tokenizer").exists() else None
 
     def _download(self) -> Path:
-        is_local = self.path.suffix in (".pt", ".pth", ".bin", ".safetensors") or (
+        if self.path.suffix in (".pt", ".pth", ".bin", ".safetensors") or (
             "/" in self.name and self.path.parent.exists()
-        )
-        if is_local or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.name):
+        ):
             raise UserError(f"{self.flag} {self.name} does not exist; check the path")
-        from huggingface_hub import snapshot_download
-
-        try:
-            return Path(
-                snapshot_download(
-                    "openai-community/gpt2" if self.name == "gpt2" else self.name, allow_patterns=HUB_FILES
-                )
-            )
-        except Exception as error:  # the hub's client has many kinds
-            raise UserError(
-                f"{self.flag} {self.name} is no path, and Hugging Face did not give it: {reason(error)}"
-            ) from error
+        return Pretrained("openai-community/gpt2" if self.name == "gpt2" else self.name, self.flag).files[0].parent
 
     def _read(self, path: Path) -> dict[str, Tensor]:
         try:
