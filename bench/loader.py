@@ -34,8 +34,8 @@ from common.world import World
 class Config(flags.Flags):
     megabytes: tuple[int, ...] = (20, 2000)
     """The shards' sizes."""
-    preset: str = "sprint"
-    """Of train_gpt2_muon.py. sprint has the shortest steps, so it is the hardest on the loader."""
+    presets: tuple[str, ...] = ("cpu", "sprint")
+    """Of train_gpt2_muon.py. sprint has the shortest steps and the most rows, so it is the hardest on the loader."""
 
 
 def write_shard(path: Path, megabytes: int) -> None:
@@ -59,7 +59,7 @@ def peak_private_bytes(command: list[object], cache: Path) -> int:
     return peak
 
 
-def measure(megabytes: int, preset: str) -> tuple[int, float, float]:
+def measure(megabytes: int, preset: str, steps: int = 60) -> tuple[int, float, float]:
     """Peak private bytes, and the seconds of a whole step and of its batch alone."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -76,25 +76,31 @@ def measure(megabytes: int, preset: str) -> tuple[int, float, float]:
             "--device",
             "cpu",
         ]
-        peak = peak_private_bytes([ROOT / "train_gpt2_muon.py", *options, "--out_dir", folder / "run"], folder)
+        peak = peak_private_bytes(
+            [ROOT / "train_gpt2_muon.py", *options, "--steps", steps, "--out_dir", folder / "run"], folder
+        )
         used, last = read_json(folder / "run/config.json")["flags"], read_rows(folder / "run/metrics.jsonl")[-1]
         batches = Batches(
             Tokens([open_shard(shard)]), used["seq_len"], used["total_batch"] // used["seq_len"], 0, World()
         )
-        start = time.perf_counter()
-        for step in range(used["steps"]):
+        loading_s, step_s = 0.0, last["train_time_s"] / steps
+        for step in range(steps):  # another seed than the run's, so pages that it has not touched
+            start = time.perf_counter()
             batches[step]
-        return peak, last["train_time_s"] / used["steps"], (time.perf_counter() - start) / used["steps"]
+            loading_s += time.perf_counter() - start
+            time.sleep(step_s)
+        return peak, step_s, loading_s / steps
 
 
 def main(config: Config) -> None:
     config.require("megabytes", lambda sizes: all(0 < size < 4295 for size in sizes), "from 1 to 4294")
-    results = [measure(megabytes, config.preset) for megabytes in config.megabytes]
-    for megabytes, (peak, step_s, batch_s) in zip(config.megabytes, results, strict=True):
-        say(
-            f"{megabytes:5} MB shard: peak {peak / 1e6:.0f} MB, {peak / results[0][0]:.3f} of the first; "
-            f"the loader takes {batch_s * 1e3:.2f} ms, {batch_s / step_s:.2%} of a step"
-        )
+    for preset in config.presets:
+        results = [measure(megabytes, preset) for megabytes in config.megabytes]
+        for megabytes, (peak, step_s, batch_s) in zip(config.megabytes, results, strict=True):
+            say(
+                f"{preset}, {megabytes} MB shard: peak {peak / 1e6:.0f} MB, {peak / results[0][0]:.3f} of the first; "
+                f"the loader takes {batch_s * 1e3:.2f} ms, {batch_s / step_s:.2%} of a step"
+            )
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from common.shards import Tokens
 from common.world import World
 
 IGNORE = -100  # the target of filler positions, as in torch's cross-entropy
+RESIDENT_TOKENS = 1 << 24  # a corpus up to this size is in the page cache after a few steps
 BLOCK = 4096  # positions shuffled at a time
 
 
@@ -71,13 +72,23 @@ class Batches:
                 f"the training data is shorter than one window: it has {len(tokens):,} tokens and one takes "
                 f"{self.width:,}; give --data more, or lower the sequence length"
             )
+        self._announced = -1
         self._pool = ThreadPoolExecutor(1) if prefetch else None
         self._ahead: dict[int, Future[np.ndarray]] = {}
 
-    def _read(self, step: int) -> np.ndarray:
+    def _starts(self, step: int) -> list[int]:
         share = self.rows // self.world.size
-        windows = order(self.windows, self.seed, step * self.rows + self.world.rank * share, share)
-        return np.stack([self.tokens.read(k * self.seq_len, self.width) for k in windows])
+        return [
+            k * self.seq_len for k in order(self.windows, self.seed, step * self.rows + self.world.rank * share, share)
+        ]
+
+    def _read(self, step: int) -> np.ndarray:
+        if len(self.tokens) > RESIDENT_TOKENS:  # the disk works on the next batch while this one trains
+            for ahead in [step + 1] if self._announced == step else [step, step + 1]:
+                for start in self._starts(ahead):
+                    self.tokens.announce(start, self.width)
+            self._announced = step + 1
+        return np.array([self.tokens.read(start, self.width) for start in self._starts(step)])
 
     def __getitem__(self, step: int) -> np.ndarray:
         ready = self._ahead.get(step)

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from common.console import Diverged, UserError, reason, say, warn
+from common.console import Diverged, UserError, say, warn
 from common.flags import RunFlags
 from common.world import World
 
@@ -209,14 +209,9 @@ class Machine(World):
                 for a, b in zip(*results, strict=True)
             ]
             gap = torch.stack(gaps).max().item()
-            fault = None if gap <= tolerance else f"it is {gap:.1e} away from its plain twin"
         except Exception as error:  # whatever a kernel library raises on this hardware
-            fault = f"it failed: {reason(error)}"
-        if fault := next(filter(None, self.gather(fault)), None):
-            warn(f"using the plain path in place of {name}, as {fault}")
-        else:
-            say(f"fast path: {name}, within {gap:.1e} of its plain twin, forward and backward")
-        return not fault
+            return self.choose_path(name, error, tolerance)
+        return self.choose_path(name, gap, tolerance)
 
 
 class LossScale:

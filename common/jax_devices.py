@@ -15,7 +15,7 @@ import numpy as np
 from jax._src import cloud_tpu_init, distributed  # JAX has no public way to ask for either
 from jax.experimental import topologies
 
-from common.console import UserError, reason, say, warn
+from common.console import UserError, reason, say
 from common.files import cache_dir
 from common.flags import RunFlags
 from common.world import T, World
@@ -203,6 +203,7 @@ class Pod(World):
         shapes: Sequence[Sequence[int]],
     ) -> bool:
         """Compare a kernel with its plain twin on random inputs, forward and backward, and say which all will use."""
+        tolerance = 5e-2 if self.chips.tpu or self.chips.precision == "bf16" else 1e-4
         draw = np.random.default_rng(0)
         inputs = [draw.standard_normal(shape).astype(self.chips.dtype) for shape in shapes]
 
@@ -216,12 +217,6 @@ class Pod(World):
         try:
             pairs = zip(results(fast), results(plain), strict=True)
             gap = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
-            fault = None if gap <= (5e-2 if self.chips.tpu or self.chips.precision == "bf16" else 1e-4) else gap
-            fault = fault and f"it is {gap:.1e} away from its plain twin"
         except Exception as error:  # whatever the kernel's compiler raises on this hardware
-            fault = f"it failed: {reason(error)}"
-        if fault := next(filter(None, self.gather(fault)), None):
-            warn(f"using the plain path in place of {name}, as {fault}")
-        else:
-            say(f"fast path: {name}, within {gap:.1e} of its plain twin, forward and backward")
-        return not fault
+            return self.choose_path(name, error, tolerance)
+        return self.choose_path(name, gap, tolerance)

@@ -41,6 +41,8 @@ class Windows(Batches):
     def read(self, step: int, rows: Sequence[int], positions: Positions) -> Iterator[tuple[np.ndarray, Positions]]:
         while True:
             windows = order(self.windows, self.seed, step * self.rows, self.rows)
+            for row in rows:
+                self.tokens.announce(windows[row] * self.seq_len, self.width)
             yield np.stack([self.tokens.read(windows[row] * self.seq_len, self.width) for row in rows]), {}
             step += 1
 

@@ -4,8 +4,9 @@ import bisect
 import functools
 import hashlib
 import itertools
+import mmap
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +26,7 @@ MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 SCAN_TOKENS = 1 << 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashed by identity, which is quick
 class Shard:
     path: Path
     kind: str
@@ -37,13 +38,21 @@ class Shard:
     origin: str = ""  # the user's files, where this is a cached conversion of them
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        array = _mapped(self)
+        array = _mapped(self)[1]
         return array.reshape(-1, self.fortran_rows).T.flat[start:stop] if self.fortran_rows else array[start:stop]
+
+    def announce(self, start: int, stop: int) -> None:
+        """Have the kernel fetch just these pages, in the background. Unannounced, each fault waits for far more."""
+        first, end = (self.offset + min(n, self.count) * self.dtype.itemsize for n in (start, stop))
+        first -= first % mmap.PAGESIZE
+        _mapped(self)[0].madvise(mmap.MADV_WILLNEED, first, end - first)
 
 
 @functools.lru_cache(maxsize=128)  # each map holds a file descriptor
-def _mapped(shard: Shard) -> np.ndarray:
-    return np.asarray(np.memmap(shard.path, shard.dtype, "r", shard.offset, (shard.count,)))
+def _mapped(shard: Shard) -> tuple[mmap.mmap, np.ndarray]:
+    with shard.path.open("rb") as file:
+        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return pages, np.frombuffer(pages, shard.dtype, shard.count, shard.offset)
 
 
 def has_shard_header(head: bytes) -> bool:
@@ -160,16 +169,22 @@ class Tokens:
         start, stop, _ = part.indices(len(self))
         return Tokens(self.shards, self.start + start, self.start + max(start, stop))
 
-    def read(self, start: int, count: int) -> np.ndarray:
-        """Up to `count` ids as int64, across shard edges."""
+    def _spans(self, start: int, count: int) -> Iterator[tuple[Shard, int, int]]:
         at, stop = self.start + start, min(self.start + start + count, self.stop)
-        out = np.empty(max(0, stop - at), np.int64)
         while at < stop:
             i = bisect.bisect_right(self.edges, at) - 1
-            ids = self.shards[i].read(at - self.edges[i], stop - self.edges[i])
-            out[at - self.start - start :][: len(ids)] = ids
-            at += len(ids)
-        return out
+            yield self.shards[i], at - self.edges[i], stop - self.edges[i]
+            at = self.edges[i + 1]
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        """Up to `count` ids as int64, across shard edges."""
+        parts = [shard.read(first, stop).astype(np.int64) for shard, first, stop in self._spans(start, count)]
+        return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.int64), *parts])
+
+    def announce(self, start: int, count: int) -> None:
+        """Say that these ids will be read soon."""
+        for shard, first, stop in self._spans(start, count):
+            shard.announce(first, stop)
 
     def check(self, vocab_size: int, advice: str) -> str:
         """Refuse ids outside the vocabulary. Returns a fingerprint of the content, which moving the files keeps."""

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from common.console import Diverged, UserError
+from common.console import Diverged, UserError, reason, say, warn
 
 T = TypeVar("T")
 
@@ -42,3 +42,15 @@ class World:
         """Do `work` on rank 0 and share its result or its error."""
         results: list[Any] = self.each(work if self.rank == 0 else lambda: None, background=background)
         return results[0]
+
+    def choose_path(self, name: str, gap: float | Exception, tolerance: float) -> bool:
+        """Given how far a fast kernel is from its plain twin on this rank, or how it failed: may all ranks use it?"""
+        if isinstance(gap, Exception):
+            fault = f"it failed: {reason(gap)}"
+        else:
+            fault = "" if gap <= tolerance else f"it is {gap:.1e} away from its plain twin"
+        if fault := next(filter(None, self.gather(fault)), ""):
+            warn(f"using the plain path in place of {name}, as {fault}")
+        else:
+            say(f"fast path: {name}, within {gap:.1e} of its plain twin, forward and backward")
+        return not fault

@@ -190,5 +190,5 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, flags):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_does_not_grow_with_the_shard():
-    small, large = (loader.measure(megabytes, "smoke")[0] for megabytes in (20, 400))
+    small, large = (loader.measure(megabytes, "smoke", steps=20)[0] for megabytes in (20, 400))
     assert 0 < large < 1.1 * small

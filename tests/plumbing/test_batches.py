@@ -45,7 +45,8 @@ def test_the_order_is_that_of_stored_runs():
 
 
 @pytest.mark.parametrize("seed", range(15))
-def test_a_step_sees_the_same_windows_on_any_number_of_ranks(tmp_path, seed):
+def test_a_step_sees_the_same_windows_on_any_number_of_ranks(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr("common.batches.RESIDENT_TOKENS", 0)
     draw = random.Random(seed)
     tokens = counting(tmp_path, [draw.choice([1, 3, 50, 400]) for _ in range(5)] + [30])
     T, step = draw.randint(1, 20), draw.randrange(1000)
@@ -84,3 +85,11 @@ def test_wsd_equals_that_of_transformers(shape):
     theirs = get_wsd_schedule(optimizer, 10, 30, 100, decay_type=shape, min_lr_ratio=0.0).lr_lambdas[0]
     expected = [theirs(step + 1 if step < 10 else step) for step in range(100)]  # their warm-up starts at 0
     assert [schedules.wsd(step, 100, 10, 30, shape) for step in range(100)] == pytest.approx(expected)
+
+
+def test_a_large_corpus_has_each_window_announced_once_before_it_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("common.batches.RESIDENT_TOKENS", 0)
+    batches, announced = Batches(counting(tmp_path, [999]), 8, 4, 0, World()), []
+    monkeypatch.setattr(batches.tokens, "announce", lambda start, count: announced.append(start))
+    first = batches[5][:, 0].tolist()
+    assert announced[:] == first + batches[6][:, 0].tolist() and len(announced) == 12
