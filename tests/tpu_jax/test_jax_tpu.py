@@ -1,4 +1,4 @@
-"""In `.venv-tpu`, which has the TPU compiler and no torch. Each process is cut off from the network where it can be."""
+"""In `.venv-tpu`, which has the TPU compiler and no torch. Each process is cut off from the network."""
 
 import json
 import os
@@ -18,6 +18,8 @@ pytestmark = pytest.mark.skipif(not PYTHON.exists() and not os.environ.get("CI")
 def python(*arguments, status=0, cwd=None):
     ways = [["unshare", "-n"], ["unshare", "-rn"]] if shutil.which("unshare") else []
     offline = next((way for way in ways if subprocess.run([*way, "true"], capture_output=True).returncode == 0), [])
+    if not offline:
+        pytest.skip("needs `unshare -n`, so that the TPU library cannot reach a cloud metadata server")
     env = os.environ | {"TPU_SKIP_MDS_QUERY": "1", "JAX_NUM_CPU_DEVICES": "1"}
     done = subprocess.run([*offline, PYTHON, *map(str, arguments)], capture_output=True, text=True, env=env, cwd=cwd)
     assert done.returncode == status, f"{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
