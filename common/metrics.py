@@ -93,7 +93,12 @@ class Trackers:
         def start_tensorboard() -> None:
             from tensorboardX import SummaryWriter
 
-            writer = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1 if step else 0)
+            launch = (
+                f".{len(record['resumes']):04d}"  # files are named by the second, so a quick restart would overwrite
+            )
+            writer = SummaryWriter(
+                str(folder / "tensorboard"), purge_step=step + 1 if step else 0, filename_suffix=launch
+            )
 
             def log(row: Row) -> None:
                 for key, value in row.items():
