@@ -141,7 +141,7 @@ def _csv_header(lines: list[str], columns: Sequence[str], usual: str) -> tuple[i
     return None
 
 
-def _csv(chunks: Iterator[str], name: str, columns: Sequence[str], flag: str) -> Records:
+def _csv(chunks: Iterator[str], name: str, columns: Sequence[str], flag: str, quoting: bool) -> Records:
     csv.field_size_limit(MAX_RECORD_CHARS)
     lines = _lines(chunks, name)
     top = list(itertools.islice(lines, MAX_TITLE_ROWS + 1))
@@ -153,7 +153,11 @@ def _csv(chunks: Iterator[str], name: str, columns: Sequence[str], flag: str) ->
     if any(line.strip() for line in top[:skipped]):
         say(f"data: the header of {name} is on line {skipped + 1}; passing over what stands above it")
     spaced = f"{delimiter} " in top[skipped]  # typed as `a, b`; in other files a cell's first space is its own
-    rows = csv.reader(itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    quoted = quoting or delimiter != "\t" or top[skipped].startswith('"')
+    rows = csv.reader(
+        itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+    )  # fmt: skip
     line = skipped + 1
     try:
         header = [cell.strip() for cell in next(rows)]
@@ -224,7 +228,7 @@ def layout(start: str, name: str, columns: Sequence[str]) -> str:
 
 
 def _stream(
-    stream: IO[bytes], name: str, head: bytes, columns: Sequence[str], encoding: str | None, flag: str
+    stream: IO[bytes], name: str, head: bytes, columns: Sequence[str], encoding: str | None, flag: str, quoting: bool
 ) -> Records:
     if kind := next((kind for magic, kind in UNREAD.items() if head.startswith(magic)), None):
         raise UserError(f"{name} is {kind}, which is not read; unpack it, or save it as text, CSV or JSON lines")
@@ -236,7 +240,7 @@ def _stream(
     if kind == "text":
         yield name, PlainText(chunks)
     else:
-        yield from _json(chunks, name) if kind == "json" else _csv(chunks, name, columns, flag)
+        yield from _json(chunks, name) if kind == "json" else _csv(chunks, name, columns, flag, quoting)
 
 
 class _Rejoined(io.RawIOBase):
@@ -249,8 +253,13 @@ class _Rejoined(io.RawIOBase):
         return self.head.read(size) or self.rest.read(size)
 
 
-def read(file: File, columns: Sequence[str], encoding: str | None = None, flag: str = "") -> Records:
-    """`columns` are those of interest, of which a table must have one; `flag` is how the user names another."""
+def read(
+    file: File, columns: Sequence[str], encoding: str | None = None, flag: str = "", quoting: bool = True
+) -> Records:
+    """`columns` are those of interest, of which a table must have one; `flag` is how the user names another.
+
+    Without `quoting`, a " in a tab-separated table is plain text, unless the header itself is in quotes.
+    """
     with reading(file.url):
         if file.head().startswith(PARQUET_MAGIC):
             yield from _parquet(file, columns, flag)
@@ -260,13 +269,15 @@ def read(file: File, columns: Sequence[str], encoding: str | None = None, flag: 
             head = stream.read(512)
             if head[257:263] not in (b"ustar\0", b"ustar ") or b"\0" not in head[:257]:
                 name = file.url if suffix(file.url) == suffix(file.name) else file.url.partition("?")[0]
-                yield from _stream(stream, name, head, columns, encoding, flag)
+                yield from _stream(stream, name, head, columns, encoding, flag, quoting)
                 return
             with tarfile.open(fileobj=_Rejoined(head, stream), mode="r|") as archive:
                 for member in archive:
                     base = PurePosixPath(member.name).name
                     chosen = fnmatch.fnmatch(base, file.only) and not fnmatch.fnmatch(base, file.without)
                     if member.isfile() and chosen and base[0] != "." and (inner := archive.extractfile(member)):
-                        yield from _stream(inner, f"{file.url}/{member.name}", inner.read(512), columns, encoding, flag)
+                        yield from _stream(
+                            inner, f"{file.url}/{member.name}", inner.read(512), columns, encoding, flag, quoting
+                        )
             while stream.read(CHUNK):  # the decompressor checks its sum at the end
                 pass

@@ -31,7 +31,8 @@ class Source:
     corpus: named.Named | None = None
 
 
-def _hidden(relative: str) -> bool:
+def hidden(relative: str) -> bool:
+    """What systems and editors leave in a folder."""
     parts = PurePosixPath(relative).parts
     litter = relative.endswith((".tmp", "~")) or parts[-1].lower() in ("thumbs.db", "desktop.ini")
     return litter or any(part.startswith((".", "~$", "__MACOSX", "__pycache__")) for part in parts)
@@ -62,12 +63,12 @@ def _list_local(name: str) -> list[File] | File:
             again = os.path.realpath(folder) in visited  # through a link
             visited.add(os.path.realpath(folder))
             subfolders[:] = (
-                [] if again else sorted(s for s in subfolders if not (_hidden(s) or _is_output(Path(folder, s))))
+                [] if again else sorted(s for s in subfolders if not (hidden(s) or _is_output(Path(folder, s))))
             )
             found += [] if again else [Path(folder, file) for file in files]
     if not matches:
         raise UserError(f"{name} is no file, folder or corpus name ({', '.join(named.CORPORA)}); check the path")
-    return [File.at(file) for file in set(found) if not _hidden(file.name) and (file.is_file() or not file.exists())]
+    return [File.at(file) for file in set(found) if not hidden(file.name) and (file.is_file() or not file.exists())]
 
 
 def _list_remote(url: str) -> list[File] | File:
@@ -82,12 +83,12 @@ def _list_remote(url: str) -> list[File] | File:
         elif single := not glob.has_magic(path) and (info := filesystem.info(path))["type"] == "file":
             files = [File.remote(url, info)]
         else:
-            listing = (filesystem.glob if glob.has_magic(path) else filesystem.find)(path, detail=True)
+            infos = (filesystem.glob if glob.has_magic(path) else filesystem.find)(path, detail=True)
             root = re.split(r"[*?[]", path)[0].rpartition("/")[0]
             files = [
                 File.remote(filesystem.unstrip_protocol(name), info)
-                for name, info in listing.items()
-                if info["type"] == "file" and not _hidden(name.removeprefix(root))
+                for name, info in infos.items()
+                if info["type"] == "file" and not hidden(name.removeprefix(root))
             ]
     except Exception as error:  # each store has its own kinds
         cause = reason(error.__cause__ or error)
@@ -100,6 +101,11 @@ def _list_remote(url: str) -> list[File] | File:
         entries = [asdict(file) | ({"url": ""} if single else {}) for file in files]
         write_json(memo, {"single": single, "files": entries})
     return files[0] if single else files
+
+
+def listing(name: str) -> list[File] | File:
+    """The one file that a path or URL names, or all that a folder or glob holds but the hidden ones, in no order."""
+    return _list_remote(name) if is_url(name) else _list_local(name)
 
 
 def mention(files: list[File]) -> str:
@@ -162,15 +168,15 @@ def find(name: str) -> Source:
             name = corpus.url
         elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.exists():
             name = name if suffix(name) in SHARD_SUFFIXES + TEXT_SUFFIXES else named.HUB + name
-    listing = _list_remote(name) if is_url(name) else _list_local(name)
-    if isinstance(listing, File):
-        if listing.size == 0:
-            raise UserError(f"{listing.url} is empty; name a file that holds text or tokens")
+    found = listing(name)
+    if isinstance(found, File):
+        if found.size == 0:
+            raise UserError(f"{found.url} is empty; name a file that holds text or tokens")
         if corpus and (member := corpus.held_out_member):
-            return Source([replace(listing, without=member)], [replace(listing, only=member)], corpus)
-        return Source([listing], [], corpus)
+            return Source([replace(found, without=member)], [replace(found, only=member)], corpus)
+        return Source([found], [], corpus)
     is_pattern = glob.has_magic(name) and not os.path.exists(path)
-    files = _without_strays(name, sorted(listing, key=lambda file: file.url), is_pattern)
+    files = _without_strays(name, sorted(found, key=lambda file: file.url), is_pattern)
     return replace(_split(name, files), corpus=corpus)
 
 
