@@ -41,9 +41,12 @@ def _block(n: int, seed: int, epoch: int, block: int) -> list[int]:
     return shuffled(np.arange(block * BLOCK, min(n, (block + 1) * BLOCK)), n, seed, epoch).tolist()
 
 
-def order(n: int, seed: int, start: int, count: int) -> list[int]:
-    """Items `start` to `start + count` of an endless order in which each epoch visits range(n) once."""
-    places = (divmod(position, n) for position in range(start, start + count))
+def order(n: int, seed: int, start: int, count: int, shift: int = 0) -> list[int]:
+    """Items `start` to `start + count` of an endless order in which each epoch visits range(n) once.
+
+    With `shift`, each epoch begins that far in and wraps round.
+    """
+    places = ((position // n, (position + shift) % n) for position in range(start, start + count))
     return [_block(n, seed, epoch, place // BLOCK)[place % BLOCK] for epoch, place in places]
 
 
@@ -58,11 +61,16 @@ class Batches:
     """`batches[step]` is this rank's rows of that step's global batch, each of `seq_len + overlap` tokens.
 
     Window k starts at token k * seq_len, so every token but the first is a target once an epoch.
+
+    Of several `nodes` that each train on `rows` rows a step, `node` takes its slice of their joint batch.
+    With `whole` it takes every window instead, but begins each epoch at a place of its own: that suits a node with its
+    own data, and nodes with the same data still share no window until together they have seen all.
     """
 
     def __init__(
-        self, tokens: Tokens, seq_len: int, rows: int, seed: int, world: World, overlap: int = 1, prefetch: bool = False
-    ) -> None:
+        self, tokens: Tokens, seq_len: int, rows: int, seed: int, world: World, overlap: int = 1,
+        prefetch: bool = False, node: int = 0, nodes: int = 1, whole: bool = False,
+    ) -> None:  # fmt: skip
         check_divides("the global batch of", rows, world.size, "it counts sequences, and each rank takes as many")
         self.tokens, self.seq_len, self.rows, self.seed, self.world = tokens, seq_len, rows, seed, world
         self.width = seq_len + overlap
@@ -72,15 +80,15 @@ class Batches:
                 f"the training data is shorter than one window: it has {len(tokens):,} tokens and one takes "
                 f"{self.width:,}; give --data more, or lower the sequence length"
             )
+        self._slice, self._slices, self._shift = (0, 1, node * self.windows // nodes) if whole else (node, nodes, 0)
         self._announced = -1
         self._pool = ThreadPoolExecutor(1) if prefetch else None
         self._ahead: dict[int, Future[np.ndarray]] = {}
 
     def _starts(self, step: int) -> list[int]:
         share = self.rows // self.world.size
-        return [
-            k * self.seq_len for k in order(self.windows, self.seed, step * self.rows + self.world.rank * share, share)
-        ]
+        first = (step * self._slices + self._slice) * self.rows + self.world.rank * share
+        return [k * self.seq_len for k in order(self.windows, self.seed, first, share, self._shift)]
 
     def _read(self, step: int) -> np.ndarray:
         if len(self.tokens) > RESIDENT_TOKENS:  # the disk works on the next batch while this one trains
@@ -97,12 +105,13 @@ class Batches:
         return ready.result() if ready else self._read(step)
 
     def epochs(self, steps: int) -> float:
-        return steps * self.rows / self.windows
+        return steps * self._slices * self.rows / self.windows
 
     def describe(self, steps: int) -> str:
         tail = len(self.tokens) - (self.windows - 1) * self.seq_len - self.width
+        batch = f"{self._slices} x " * (self._slices > 1) + f"{self.rows * self.seq_len:,}"
         return (
-            f"plan: {steps:,} steps of {self.rows * self.seq_len:,} tokens are {self.epochs(steps):.3g} passes over "
+            f"plan: {steps:,} steps of {batch} tokens are {self.epochs(steps):.3g} passes over "
             f"{self.windows:,} windows" + (f" (the last {tail:,} tokens fill none and are left out)" if tail else "")
         )
 

@@ -1,6 +1,7 @@
 """Weights to start from: a run, a checkpoint, a state-dict file, or a Hugging Face folder or name."""
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,15 @@ from common.console import UserError, say
 from common.files import read_json
 from common.pretrained import Pretrained
 from common.state import bare, check_shapes, load_weights, local_piece, model_tensors
+
+
+def weights_digest(weights: Mapping[str, Tensor]) -> str:
+    """The sha256 of names and values."""
+    checksum = hashlib.sha256()
+    for name, tensor in sorted(weights.items()):
+        checksum.update(name.encode())
+        checksum.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return checksum.hexdigest()
 
 
 class Weights:
@@ -32,6 +42,8 @@ class Weights:
         self.files = sorted(self.path.glob("model*.safetensors")) or sorted(self.path.glob("pytorch_model*.bin"))
         if self.files and (self.path / "config.json").exists():
             self.hugging_face_config = read_json(self.path / "config.json")
+            if self.hugging_face_config.get("model_type") == "trainsheet":  # an export under the script's own names
+                self.flags, self.hugging_face_config = self.hugging_face_config["trainsheet"]["flags"], {}
             self.tokenizer = str(self.path) if (self.path / "tokenizer.json").exists() else None
             return
         self.checkpoint = checkpoints.find(self.path)
