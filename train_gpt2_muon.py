@@ -22,6 +22,7 @@ from typing import Any, ClassVar, Literal
 
 from common import flags
 from common.console import UserError, launch, say, warn
+from common.coord_check import CoordCheck, CoordCheckFlags
 from data.flags import TextFlags
 
 # ---- Config and presets ----
@@ -32,7 +33,7 @@ Preset = Literal[
 
 
 @dataclass(kw_only=True)
-class Config(TextFlags, flags.RunFlags):
+class Config(CoordCheckFlags, TextFlags):
     ALIASES: ClassVar = {
         "config": "preset",
         "data_dir": "data",
@@ -870,6 +871,19 @@ def sample(model: nn.Module, tokenizer: Tokenizer, prompt: list[int], config: Co
     return tokenizer.decode([i for i in ids if i < tokenizer.vocab_size])
 
 
+def start_coord_check(model: LanguageModel, batches: Batches, machine: Machine) -> CoordCheck:
+    c, matrices = model.config, {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Embedding | nn.Linear):
+            kind = "embed" if isinstance(layer, nn.Embedding) else "head" if name == "head" else "hidden"
+            matrices[f"{name}.weight"] = kind, 1.0
+    ids = torch.from_numpy(batches.tokens.read(0, c.seq_len)).long().to(machine.device)
+    blocks = {f"blocks.{i}": block for i, block in enumerate(model.blocks)}
+    run = dict(d_model=c.n_embd, n_layers=c.n_layer, parametrization="standard", optim=c.optimizer, model=c.arch)
+    run |= dict(lr=c.matrix_lr, batch_size=c.total_batch, head_dim=c.n_embd // c.n_head)
+    return CoordCheck(c, machine, model, matrices, blocks, machine.autocast()(lambda: model(ids[None])), run)
+
+
 def describe_model(config: Config, machine: Machine) -> None:
     """Count parameters and memory without allocating any, and refuse a model that cannot fit."""
     with torch.device("meta"):
@@ -951,6 +965,7 @@ def main(config: Config) -> Path | None:
     check_length(config, machine.size)
     config, data = load_data(config, source)
     check_flags(config, data)
+    config.check_coord_flags()
     with machine:
         rows, on_gpu = config.total_batch // config.seq_len, machine.device.type != "cpu"
         batches = Batches(data.train, config.seq_len, rows, config.seed, machine, prefetch=on_gpu)
@@ -959,7 +974,7 @@ def main(config: Config) -> Path | None:
         say(batches.describe(config.steps))
         if config.dry_run:
             return None
-        fixed = f"{SHAPE} {ARCH_SHAPE[config.arch]} seq_len total_batch seed optimizer normuon init_from"
+        fixed = f"{SHAPE} {ARCH_SHAPE[config.arch]} seq_len total_batch seed optimizer normuon init_from coord_check"
         identity = {f"--{name}": getattr(config, name) for name in fixed.split()} | data.identity
         with Run(config, machine, __file__, identity) as run:
             model = build_model(config)
@@ -1000,12 +1015,13 @@ def train(config: Config, machine: Machine, run: Run, model: LanguageModel, data
     if compiled or ddp:  # DDP reorders its sums after its first pass, which would change the bits of a resumed step
         backward(np.zeros_like(batches[0]))
     run.flops_per_token, run.usd_per_hour = model.flops_per_token(), config.instance_price * machine.nodes
-    run.resume(TorchState(machine, model, optimizers, {"loss_scale": scale.state}))
-    if run.validation_due():
+    check = start_coord_check(model, batches, machine) if config.coord_check else None
+    run.resume(None if check else TorchState(machine, model, optimizers, {"loss_scale": scale.state}))
+    if not check and run.validation_due():
         run.log_validation(**evaluate(model, data, config, machine))
 
     for step in run.steps():
-        with run.clock():
+        with check.update(step) if check else nullcontext(), run.clock():
             loss = machine.sum(backward(batches[step - 1])).item()
             grads = [p.grad for p in params if p.grad is not None]
             grad_norm = nn.utils.get_total_norm(grads).item() / scale.factor
@@ -1019,7 +1035,7 @@ def train(config: Config, machine: Machine, run: Run, model: LanguageModel, data
             machine.synchronize()
         lr = optimizers[0].param_groups[0]["lr"]
         run.log(config.total_batch, loss=loss, lr=lr, grad_norm=grad_norm, epoch=batches.epochs(step), **scale.metrics)
-        if run.validation_due():
+        if not check and run.validation_due():
             run.log_validation(**evaluate(model, data, config, machine))
 
 
