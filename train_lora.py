@@ -731,7 +731,7 @@ def load_chat(config: Config, base: Pretrained | None) -> Chat | None:
     tokenizer = load_tokenizer(name)
     if config.tokenizer and own and (shared := shared_vocabulary(tokenizer, own)) < 0.9:
         raise UserError(f"--tokenizer {name} agrees with only {shared:.0%} of the model's own ids; leave the flag out")
-    return Chat(tokenizer, config.chat_template)
+    return Chat(tokenizer, config.chat_template, config.encoding)
 
 
 def load_data(config: Config, files: Sequence[list[File]], chat: Chat | None, shape: Shape) -> Data:
@@ -1178,6 +1178,7 @@ def train(config: Config, machine: Machine, run: Run, model: Llama, data: Data, 
     target_share = 1 if config.train_on_prompt else data.train.answer_tokens / lengths.sum()
     run.flops_per_token = flops_per_token(model, float(np.average(lengths, weights=lengths)), float(target_share))
     run.resume(TorchState(machine, model, [optimizer], {"loss_scale": scale.state}, trained_only=True))
+    run.notes["templated"] = bool(data.train.report["templated"])  # so a prompt to this model is a chat turn
     if run.checkpoint and config.mllog:
         warn("a resumed run is no valid MLPerf timing")
 

@@ -126,6 +126,8 @@ def open_shard(path: Path, dtype: str | None = None, vocab_size: int | None = No
             count = -(-size // np.dtype(stored).itemsize)
     except OSError as error:
         raise UserError(f"cannot read {path}: {reason(error)}") from error
+    if count < 0:
+        raise UserError(f"{path} has a damaged {kind} header, which counts {count:,} tokens; write or copy it again")
     if size != (expected := offset + count * np.dtype(stored).itemsize):
         raise UserError(
             f"{path} is {'truncated' if size < expected else 'too long'}: {count:,} tokens ({kind}, "

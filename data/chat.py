@@ -1,12 +1,13 @@
 """A model's tokenizer and chat template: from turns to token ids, with the answers marked by position."""
 
 import datetime
+import functools
 import itertools
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ PLAIN_TEMPLATE = (
     r"{% if add_generation_prompt %}{{ '### Assistant:\n' }}{% endif %}"
 )
 TODAY = datetime.date(2024, 7, 26)  # for templates that print the date: a resume tomorrow must see the same tokens
+END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")  # of base models, whose chat models may have another EOS
 DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
@@ -36,6 +38,7 @@ class Marked(NamedTuple):
     is_templated: bool
     end_token: str | None  # of the last answer
     altered: tuple[str, ...] = ()  # the roles of the turns whose text the template did not write in full
+    spelled: Mapping[int, str] = {}  # special tokens that the record's own text spells, by where they start
 
 
 def byte_tokenizer() -> Any:
@@ -91,7 +94,7 @@ def shared_vocabulary(tokenizer: Any, name: str) -> float:
 class Chat:
     """`template` is a Jinja file, `plain`, or None for the tokenizer's own if it has one."""
 
-    def __init__(self, tokenizer: Any, template: str | None = None) -> None:
+    def __init__(self, tokenizer: Any, template: str | None = None, encoding: str | None = None) -> None:
         self.tokenizer = tokenizer
         if not tokenizer.is_fast or tokenizer.eos_token is None:
             raise UserError(
@@ -104,7 +107,7 @@ class Chat:
             self.origin, tokenizer.chat_template = "the plain one", "{{ bos_token }}" * adds_bos + PLAIN_TEMPLATE
         elif template:
             with reading(f"--chat_template {template}"), File.at(Path(template).expanduser()).open() as file:
-                self.origin, tokenizer.chat_template = template, "".join(decode(file, template, None))
+                self.origin, tokenizer.chat_template = template, "".join(decode(file, template, encoding))
         self._template = DATE_CALL.sub(lambda call: repr(TODAY.strftime(call[2])), tokenizer.get_chat_template())
         specials = {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         specials[tokenizer.eos_token] = tokenizer.eos_token_id
@@ -129,7 +132,8 @@ class Chat:
         if isinstance(record, Completion):
             eos = self.tokenizer.eos_token
             text = record.prompt + record.completion.removesuffix(eos) + eos
-            return Marked(text, [(len(record.prompt), len(text))], False, eos)
+            inner = self._special.finditer(text, 1, len(text) - len(eos))
+            return Marked(text, [(len(record.prompt), len(text))], False, eos, (), {m.start(): m[0] for m in inner})
         text, closing = self._render(place, record), None
         answers: list[tuple[int, int]] = []
         altered = {turn.role for turn in record if turn.content.strip() not in text}
@@ -149,7 +153,57 @@ class Chat:
             after = len(before) if found < 0 else found + len(turn.content.strip())
             closing = self._special.search(text, after, end)
             answers.append((len(before), closing.end() if closing else end))
-        return Marked(text, answers, True, closing[0] if closing else None, tuple(sorted(altered)))
+        spelled = self._spelled(place, record, text)
+        return Marked(text, answers, True, closing[0] if closing else None, tuple(sorted(altered)), spelled)
+
+    def _spelled(self, place: str, turns: list[Turn], text: str) -> dict[int, str]:
+        """Where the turns' own words would start or end a turn or a text. Other special tokens may be meant."""
+        if not any(self._special.search(turn.content) for turn in turns):
+            return {}
+
+        def hide(turn: Turn) -> Turn:
+            words = turn.content.rstrip().removesuffix(self.tokenizer.eos_token * turn.is_answer)  # a last EOS is meant
+            hidden = self._special.sub(lambda found: "?" * len(found[0]), words)
+            return turn._replace(content=hidden + turn.content[len(words) :])
+
+        frame = self._render(place, list(map(hide, turns)))
+        if len(frame) != len(text):  # the template itself acts on them
+            return {}
+        bounds = {*self._special.findall(frame), *END_OF_TEXT, self.tokenizer.bos_token, self.tokenizer.eos_token}
+        return {
+            m.start(): m[0]
+            for m in self._special.finditer(text)
+            if m[0] in bounds and m[0] != frame[m.start() : m.end()]
+        }
+
+    @functools.cached_property
+    def _aliased(self) -> tuple[Any, dict[str, str], dict[int, int]]:
+        """A tokenizer to which special tokens' spellings are text, the equally long aliases that it knows them by
+        instead, and the true id of each alias."""
+        from tokenizers import AddedToken, Tokenizer
+
+        twin = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
+        twin.no_truncation()
+        twin.no_padding()
+        twin.encode_special_tokens = True
+        specials = {i: token for i, token in self.tokenizer.added_tokens_decoder.items() if i in self.special_ids}
+        aliases = {token.content: chr(0x100000 + n) * len(token.content) for n, token in enumerate(specials.values())}
+        twin.add_tokens(
+            [
+                AddedToken(aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized)
+                for t in specials.values()
+            ]
+        )
+        true_ids = {twin.token_to_id(aliases[token.content]): i for i, token in specials.items()}
+        return twin, aliases, true_ids
+
+    def _encode_spelled(self, marked: Marked) -> tuple[list[int], list[tuple[int, int]]]:
+        twin, aliases, true_ids = self._aliased
+        text = self._special.sub(
+            lambda m: m[0] if m.start() in marked.spelled else aliases.get(m[0], m[0]), marked.text
+        )
+        found = twin.encode(text, add_special_tokens=False)
+        return [true_ids.get(i, i) for i in found.ids], found.offsets
 
     def encode(self, batch: Sequence[Marked]) -> list[Ids]:
         """Each text is tokenized whole. A token that holds any character of an answer is a target."""
@@ -160,6 +214,8 @@ class Chat:
                 [marked.text for marked in group], add_special_tokens=not is_templated, return_offsets_mapping=True
             )
             for marked, tokens, offsets in zip(group, found["input_ids"], found["offset_mapping"], strict=True):
+                if marked.spelled and is_templated:
+                    tokens, offsets = self._encode_spelled(marked)
                 twice = tokens[:2] == [self.tokenizer.bos_token_id] * 2 and not is_templated
                 ids, (starts, ends) = np.array(tokens[twice:]), np.array(offsets[twice:]).T
                 inside = np.any([(ends > start) & (starts < end) for start, end in marked.answers], axis=0)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -207,8 +208,8 @@ def load(
     flags.require("val_tokens", lambda n: n >= 1, "1 or more")
     train_inputs, val_inputs, made_with = find_inputs(flags)
     for name in flags.data:
-        if (Path(name).expanduser() / sources.MANIFEST).exists():
-            writer.check_prepared(Path(name).expanduser(), whole=True)
+        if os.path.exists((folder := Path(os.path.expanduser(name))) / sources.MANIFEST):
+            writer.check_prepared(folder, whole=True)
     default_tokenizer = default_tokenizer if flags.data else "bytes"
     made_with |= {"the starting model": model_tokenizer} if model_tokenizer else {}
     tokenizer, size = settle_tokenizer(flags.tokenizer, default_tokenizer, train_inputs + val_inputs, made_with)

@@ -1,7 +1,8 @@
 """What a file holds for a language model: documents in pieces of bounded size, or rows of token ids."""
 
+import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from data import records
 from data.files import File, reading
 
 PIECE_CHARS = 1 << 16
+MAX_WITHOUT_COLUMN = 1000  # records at the start of a JSON file, before the column is taken to be misnamed
 TOKEN_COLUMNS = ("tokens", "input_ids")
 # Where a long document may be cut without changing its tokens, best first: tokenizers split before the one space
 # between two words, and after the one line end between two lines. Greedy, so each finds the last such place.
@@ -39,17 +41,27 @@ def cut(chunks: Iterable[str]) -> Iterator[Piece]:
         yield Piece(held, opens, True)
 
 
+class NoColumn(UserError):
+    """A JSON record lacks the key."""
+
+
 def texts(place: str, record: Any, column: str) -> Iterator[str | None]:
     """A record's text, or None where it is null."""
     if isinstance(record, dict):
         if not (key := records.find_column(record, [column])):
-            inner = [v for v in record.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-            if len(inner) != 1 or not records.find_column(inner[0][0], [column]):
-                raise records.missing_column(place, [column], record, "--text_column")
+
+            def has_text(item: Any) -> bool:
+                return isinstance(item, dict) and bool(records.find_column(item, [column]))
+
+            inner = [value for value in record.values() if isinstance(value, list) and any(map(has_text, value))]
+            if len(inner) != 1:
+                raise NoColumn(records.missing_column(place, [column], record, "--text_column"))
             for item in inner[0]:  # {"data": [{"text": ...}, ...]}
-                yield from texts(place, item, column)
+                yield from texts(place, item, column) if has_text(item) or not isinstance(item, dict) else [None]
             return
         record = record[key]
+    if isinstance(record, float) and math.isnan(record):  # pandas' null
+        record = None
     if isinstance(record, bytes):  # parquet's binary type
         with reading(place):
             record = record.decode()
@@ -66,23 +78,35 @@ class Blanks:
 
     count: int = 0
     first: str = ""
+    notify: Callable[[], None] | None = None  # called at the first
 
     def add(self, place: str) -> None:
         self.count, self.first = self.count + 1, self.first or place
+        if self.notify and self.count == 1:
+            self.notify()
 
 
 def pieces(file: File, column: str, encoding: str | None, blanks: Blanks) -> Iterator[Piece]:
-    """Each record, or a plain file as a whole, is a document."""
-    place = None
-    for place, record in records.read(file, [column], encoding, "--text_column"):
-        plain = isinstance(record, records.PlainText)
-        for chunks in [record.chunks] if plain else ([text or ""] for text in texts(place, record, column)):
+    """Each record, or a plain file as a whole, is a document. Among records with the column, one without is null."""
+    place, lacking, has_column = None, None, False
+    for number, (place, record) in enumerate(records.read(file, [column], encoding, "--text_column"), 1):
+        try:
+            plain = isinstance(record, records.PlainText)
+            found = [record.chunks] if plain else [[text or ""] for text in texts(place, record, column)]
+            has_column = True
+        except NoColumn as error:
+            found, lacking = [[]], lacking or error
+            if not has_column and number >= MAX_WITHOUT_COLUMN:
+                break
+        for chunks in found:
             piece = None
             with reading(place):
                 for piece in cut(chunks):
                     yield piece
             if piece is None:
                 blanks.add(place)
+    if lacking and not has_column:
+        raise lacking
     if place is None:
         blanks.add(file.url)
 

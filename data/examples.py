@@ -21,10 +21,13 @@ from data.files import File, suffix
 from data.layouts import Ids
 
 PIECE = 256  # records tokenized at a time, on all cores
+MAX_EXAMPLE_CHARS = 10_000_000  # an example is tokenized whole, which takes some 200 bytes a character
 NAMED = 5  # of the records that are left out for one cause, so many are named on the console
 CUT_OFF = "with the answer cut off entirely"
 UNUSED = "the key {} is left out, as the record's layout has no place for it; move its text to a key that is read"
 ALTERED = "the chat template drops or rewrites {} text; to train on it as it is, pass --chat_template FILE or plain"
+SPELLED = "{} in a turn is read as plain text; to have the special token, write the record as a prompt and a completion"
+SPECIAL = "{} in a prompt or completion is read as the special token; to have plain text, write the record as messages"
 
 
 class NoTokenizer(UserError):
@@ -33,8 +36,9 @@ class NoTokenizer(UserError):
 
 def find(data: Sequence[str], val_data: Sequence[str]) -> tuple[list[File], list[File]]:
     """The training and the validation files. A parquet file's columns are checked, but no record is read."""
+    prefer = sources.RECORD_SUFFIXES
     found, held_out = (
-        sources.find_all([str(names)] if isinstance(names, str | PathLike) else list(map(str, names)))
+        sources.find_all([str(names)] if isinstance(names, str | PathLike) else list(map(str, names)), prefer)
         for names in (data, val_data)
     )
     if not found:
@@ -70,7 +74,7 @@ def _records(files: Sequence[File], encoding: str | None) -> Iterator[tuple[str,
             lists = [value for value in record.values() if isinstance(value, list)] if isinstance(record, dict) else []
             if len(lists) == 1 and not records.find_column(record, layouts.COLUMNS):  # {"data": [...]}
                 items = [item for item in lists[0] if isinstance(item, dict)]
-                if items and records.find_column(items[0], layouts.COLUMNS):
+                if any(records.find_column(item, layouts.COLUMNS) for item in items):
                     yield from ((f"{place}, item {number}", item) for number, item in enumerate(lists[0], 1))
                     continue
             yield place, record
@@ -93,7 +97,12 @@ def _encoded(
             if not isinstance(parsed, Ids | str):
                 if chat is None:
                     raise NoTokenizer(f"{place} is text, and the model has no tokenizer; name one with --tokenizer")
+                parts = parsed if isinstance(parsed, layouts.Completion) else [turn.content for turn in parsed]
+                if sum(map(len, parts)) > MAX_EXAMPLE_CHARS:
+                    raise UserError(f"{place} has over {MAX_EXAMPLE_CHARS:,} characters; split or remove it")
                 texts[i] = chat.mark(place, parsed)
+                for token in dict.fromkeys(texts[i].spelled.values()):
+                    note((SPELLED if texts[i].is_templated else SPECIAL).format(token), place)
                 report["text"] += 1
                 report["templated"] += texts[i].is_templated
                 report["endless"] += not (end := texts[i].end_token)

@@ -1,11 +1,12 @@
 """One input file, local or remote: its bytes, decompressed, and its text, decoded."""
 
 import codecs
+import functools
 import io
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -14,8 +15,14 @@ from common.console import Stop, UserError, reason, say
 from common.files import cache_dir, digest, lock, read_json, replacing, write_json
 
 CHUNK = 1 << 18
-COMPRESSIONS = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
-COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd")
+COMPRESSIONS = {
+    rb"\x1f\x8b\x08": "gzip",
+    rb"\x28\xb5\x2f\xfd": "zstd",
+    rb"BZh\d1AY&SY": "bzip2",
+    rb"\xfd7zXZ\0": "xz",
+}
+COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1a]")  # rare in text, common in binary files and in UTF-16 read byte by byte
 MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it goes first
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -23,6 +30,12 @@ MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it goes first
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def remark(text: str) -> None:
+    """Say how a file is read; once, however often it is opened."""
+    say(f"data: {text}")
 
 
 def is_url(name: str) -> bool:
@@ -120,44 +133,95 @@ class File:
 
 
 def compression(head: bytes) -> str | None:
-    return next((codec for magic, codec in COMPRESSIONS.items() if head.startswith(magic)), None)
+    return next((codec for magic, codec in COMPRESSIONS.items() if re.match(magic, head)), None)
 
 
 def decompressed(raw: IO[bytes]) -> IO[bytes]:
-    """Through gzip or zstd, if the content is that. Arrow reads every frame and notices a cut-off end."""
-    codec = compression(raw.read(4))
+    """Unpacked, if the content is compressed. Each reader takes every frame and notices a cut-off end."""
+    codec = compression(raw.read(10))
     raw.seek(0)
     if not codec:
         return raw
+    if codec == "bzip2":
+        import bz2
+
+        return bz2.open(raw)
+    if codec == "xz":
+        import lzma
+
+        return lzma.open(raw)
     import pyarrow
 
     return pyarrow.CompressedInputStream(pyarrow.PythonFile(raw, "r"), codec)
 
 
-def decode(stream: IO[bytes], name: str, encoding: str | None, head: bytes = b"") -> Iterator[str]:
-    """The text in chunks, with `\\n` for every kind of line end and no byte-order mark. `head` was read already."""
-    data = head + stream.read(CHUNK)
-    mark = next((mark for mark in MARKS if data.startswith(mark)), b"")
-    encoding = MARKS.get(mark) or encoding or "utf-8"
+def _is_binary(start: str) -> bool:
+    start = start[:4096]
+    return start.count("\0") * 20 > len(start) or len(CONTROLS.findall(start)) > max(16, len(start) / 20)
+
+
+def _unmarked_utf16(start: bytes) -> str | None:
+    """The byte order in which bytes that are no text one by one are printable words and lines."""
+    for encoding in ("utf-16-le", "utf-16-be") if _is_binary(start[:4096].decode("latin-1")) else ():
+        with suppress(UnicodeError):
+            text = codecs.getincrementaldecoder(encoding)().decode(start[:4096])
+            if (" " in text or "\n" in text) and re.sub(r"[\s\xad\u200b-\u200f]", "", text).isprintable():
+                return encoding
+    return None
+
+
+def _is_utf8(data: bytes) -> bool:
+    """With a letter outside ASCII, and perhaps ending within one. Text in a code page all but never is."""
     try:
-        "".encode(encoding), b"a".decode(encoding, "ignore")
-    except LookupError:
+        return not codecs.getincrementaldecoder("utf-8")().decode(data).isascii()
+    except UnicodeError:
+        return False
+
+
+def _undecodable(name: str, encoding: str, offset: int, data: bytes, at: int, seen_letters: bool) -> UserError:
+    """Most bytes are valid in most code pages, so none is guessed. The user is shown what the usual ones would give."""
+    advice = "name its --encoding, or save it as UTF-8"
+    if encoding == "utf-8" and (seen_letters or not data[:at].isascii()):
+        advice = "it is UTF-8 up to there, so it is damaged, cut off or joined from two encodings: mend that place"
+    elif encoding == "utf-8":
+        near = data[max(0, at - 12) : at + 20]
+        readings = (f"{page} reads {near.decode(page, 'replace')!r}" for page in ("cp1252", "cp1251"))
+        advice = f"name its --encoding ({', '.join(readings)}), or save it as UTF-8"
+    return UserError(f"{name} is not {encoding} text: the byte at offset {offset} is invalid; {advice}")
+
+
+def decode(stream: IO[bytes], name: str, encoding: str | None, head: bytes = b"") -> Iterator[str]:
+    """The text in chunks, with `\\n` for every kind of line end and no byte-order mark. `head` was read already.
+
+    A file that is plainly Unicode is read as that whatever `encoding` says, as one folder may hold both kinds.
+    """
+    try:
+        "".encode(encoding or "utf-8"), b"a".decode(encoding or "utf-8", "ignore")
+    except (LookupError, ValueError):
         raise UserError(f"--encoding {encoding} is unknown; try utf-8, utf-16-le, cp1252 or cp1251") from None
+    data, encoding = head + stream.read(CHUNK), codecs.lookup(encoding or "utf-8").name.removesuffix("-sig")
+    if mark := next((mark for mark in MARKS if data.startswith(mark)), b""):
+        encoding = MARKS[mark]
+    elif (found := _unmarked_utf16(data)) and found != encoding:
+        remark(f"reading {name} as {found}, which it is though it has no byte-order mark")
+        encoding = found
     decoder, newlines = codecs.getincrementaldecoder(encoding)(), io.IncrementalNewlineDecoder(None, translate=True)
-    offset, data = len(mark), data[len(mark) :]
+    offset, data, all_ascii = len(mark), data[len(mark) :], True
     while True:
+        if all_ascii and not data.isascii() and not encoding.startswith("utf"):
+            data += stream.read(CHUNK)  # a letter at the very end of a chunk would be too little to go by
+            if _is_utf8(data):
+                remark(f"reading {name} as UTF-8, which it is, and not as --encoding {encoding}")
+                encoding, decoder = "utf-8", codecs.getincrementaldecoder("utf-8")()
         try:
             text = newlines.decode(decoder.decode(data, final=not data), final=not data)
         except UnicodeError as error:
-            at = offset + len(data) - len(getattr(error, "object", data)) + getattr(error, "start", 0)
-            raise UserError(
-                f"{name} is not {encoding} text: the byte at offset {at} is invalid; name its --encoding (such as "
-                "cp1252 or cp1251) or save it as UTF-8"
-            ) from None
-        if offset == len(mark) and text[:4096].count("\0") * 20 > len(text[:4096]):
-            raise UserError(f"{name} is binary, or UTF-16 with no byte-order mark; for that, pass --encoding utf-16-le")
+            held, at = getattr(error, "object", data), getattr(error, "start", 0)
+            raise _undecodable(name, encoding, offset + len(data) - len(held) + at, held, at, not all_ascii) from None
+        if offset == len(mark) and _is_binary(text):
+            raise UserError(f"{name} is binary, or is not {encoding}; name a text file, or its --encoding")
         if text:
             yield text
         if not data:
             return
-        offset, data = offset + len(data), stream.read(CHUNK)
+        offset, data, all_ascii = offset + len(data), stream.read(CHUNK), all_ascii and text.isascii()

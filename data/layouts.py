@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.console import UserError
-from data.records import PlainText, field, find_column
+from data.records import PlainText, field, find_column, fold
 
 INSTRUCTION = ("instruction", "question", "prompt")
 OUTPUT = ("output", "response", "answer", "completion")
 TURNS = ("messages", "conversations")
-TEXTS = (*INSTRUCTION, *OUTPUT, *TURNS, "input", "context", "system")
+TEXTS = (*INSTRUCTION, *OUTPUT, *TURNS, "input", "context", "system", "history", "tools")
 COLUMNS = (*TEXTS, "input_ids", "labels", "attention_mask")
 LAYOUTS = "instruction and output, prompt and completion, messages, conversations, or input_ids and labels"
 ROLES = dict(system="system", developer="system", user="user", human="user", assistant="assistant", gpt="assistant")
+ROLES |= dict(model="assistant", bot="assistant", ai="assistant")
+MAX_TURNS = 2000  # the template is rendered twice for each answer
 NO_ANSWER, NO_PROMPT = "with no answer", "with no prompt"
 
 
@@ -47,8 +49,14 @@ def _first(record: dict[str, Any], *names: str) -> Any:
 
 
 def _text(place: str, name: str, value: Any) -> str:
-    if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
-        value = "".join(_text(place, name, part.get("text")) for part in value)
+    parts = value if isinstance(value, list) and all(isinstance(part, dict) for part in value) else None
+    if parts is not None and all(
+        part.get("type") == "text" and not isinstance(part.get("text"), list) for part in parts
+    ):
+        value = "".join(_text(place, name, part.get("text")) for part in parts)
+    if isinstance(value, bytes):  # parquet's binary type
+        with suppress(UnicodeError):
+            value = value.decode()
     if isinstance(value, list | dict | bytes):
         raise UserError(f"{place}: the {name} is a {type(value).__name__}, not text; make it one string")
     text = "" if _is_absent(value) else str(value)
@@ -79,16 +87,18 @@ def _speaker(message: Any) -> Any:
 def _turns(place: str, messages: Any, answers: bool = True) -> list[Turn]:
     if not _is_chat(messages):
         raise UserError(f'{place}: the turns must be a list like [{{"role": "user", "content": "Hi"}}, ...]; mend it')
+    if len(messages) > MAX_TURNS:
+        raise UserError(f"{place} has {len(messages):,} turns, and the limit is {MAX_TURNS:,}; split it")
     turns = []
     for message in messages:
-        role = ROLES.get(str(_speaker(message)).strip().lower())
+        role = ROLES.get(fold(str(_speaker(message))))
         if not role or _first(message, "tool_calls", "function_call"):
             what = "a tool call" if role else f"the role {_speaker(message)!r}"
             raise UserError(f"{place} has {what}; only text from system, user (human) and assistant (gpt) is read")
         if not find_column(message, ("content", "value")):
             raise UserError(f"{place}: a turn has no content or value (it has {', '.join(message)}); rename the key")
         content = _text(place, "content", _first(message, "content", "value"))
-        wanted = answers and role == "assistant" and field(message, "weight") != 0
+        wanted = answers and role == "assistant" and field(message, "weight") not in (0, "0", "0.0")
         turns.append(Turn(role, content, wanted and bool(content.strip())))
     return turns
 
@@ -133,6 +143,8 @@ def parse(place: str, record: Any) -> list[Turn] | Completion | Ids | str:
     """A string says why the record is of no use. Turns end with an answer."""
     if isinstance(record, PlainText):
         raise UserError(f"{place} is plain text; give JSON, CSV or parquet records with {LAYOUTS}")
+    if record is None:
+        return NO_ANSWER
     if not isinstance(record, dict) or (record and not find_column(record, COLUMNS)):
         found = f"the keys {', '.join(list(record)[:12])}" if isinstance(record, dict) else "no keys"
         raise UserError(f"{place} has {found}; a record needs {LAYOUTS}")

@@ -6,26 +6,38 @@ text file is one `PlainText`. `field` finds a column whatever its letter case.
 
 import csv
 import fnmatch
+import functools
 import io
 import itertools
 import json
 import re
 import tarfile
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import IO, Any
 
-from common.console import UserError, say
-from data.files import CHUNK, File, decode, decompressed, reading, suffix
+from common.console import UserError
+from data.files import CHUNK, File, decode, decompressed, reading, remark, suffix
 
 MAX_RECORD_CHARS = 1 << 28
 MAX_TITLE_ROWS = 20
+TSV_SAMPLE_CHARS = 1 << 18  # these say whether a TSV quotes its cells
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv")
 PROSE_SUFFIXES = (".txt", ".md", ".text", ".markdown", ".rst", ".raw")
 PARQUET_MAGIC = b"PAR1"
-UNREAD = {b"PK\x03\x04": "a zip archive or Office file", b"%PDF-": "a PDF", b"BZh9": "bzip2", b"\xfd7zXZ": "xz"}
+UNREAD = {b"PK\x03\x04": "a zip archive or Office file", b"\xd0\xcf\x11\xe0": "an Office file", b"%PDF-": "a PDF"}
+UNREAD |= {b"7z\xbc\xaf": "a 7z archive", b"Rar!\x1a": "a RAR archive", b"{\\rtf1": "rich text"}
+DELIMITERS = ",;\t|"
+NO_DELIMITER = "\uffff"  # for a table of one column
+FENCE = "```"  # around text that was copied from a chat or a README
+QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]++|"")*+"(?![^\t\n])')
+# A JSON string, which may be cut off, or else what JSON forbids and people type: a comment, a fence, a last comma.
+STRING_OR_SLIP = re.compile(
+    r'"(?:[^"\\]++|\\.?)*+"?|((?:(?<!\S)//|^#|^```)[^\n]*+(?=\n)|,(?=\s*+[}\]]))', re.DOTALL | re.MULTILINE
+)
 SWALLOWED_ROWS = re.compile(r"[^\n]*(\n[^\t\n]+\t[^\n]*)+")  # a TSV cell whose further lines all look like rows
 SPACE = re.compile(r"[\s\ufeff]*")  # files joined by `cat` keep their byte-order marks
 
@@ -37,8 +49,9 @@ class PlainText:
     chunks: Iterator[str]
 
 
+@functools.lru_cache(maxsize=1024)
 def fold(name: str) -> str:
-    return name.strip().casefold()
+    return unicodedata.normalize("NFKC", name).replace("\ufeff", "").strip().casefold()
 
 
 def find_column(names: Iterable[str], wanted: Sequence[str]) -> str | None:
@@ -66,6 +79,21 @@ def _too_long(place: str) -> UserError:
     return UserError(f"{place} starts a record of over {MAX_RECORD_CHARS:,} characters; close its quote or split it")
 
 
+def _without_slips(text: str) -> str:
+    """JSON text from the start of a value on, with spaces where it has comments, fences and last commas."""
+    return STRING_OR_SLIP.sub(lambda found: " " * len(found[0]) if found[1] else found[0], text)
+
+
+def _rows(place: str, value: Any) -> Records:
+    """The value itself, unless it is a table as pandas writes it by default: {"text": {"0": ..., "1": ...}, ...}."""
+    first = next(iter(value.values()), None) if isinstance(value, dict) else None
+    is_numbered = isinstance(first, dict) and first and all(map(str.isdigit, first))
+    if is_numbered and all(isinstance(cells, dict) and cells.keys() == first.keys() for cells in value.values()):
+        yield from ((f"{place}, row {row}", {name: cells[row] for name, cells in value.items()}) for row in first)
+    else:
+        yield place, value
+
+
 def _json(chunks: Iterator[str], name: str) -> Records:
     """Values one after another, on one line each or not; a top-level array gives its items."""
     decoder, text, at, line, ended = json.JSONDecoder(strict=False), "", 0, 1, False
@@ -74,7 +102,7 @@ def _json(chunks: Iterator[str], name: str) -> Records:
     def refill() -> None:  # doubles what is held, so that a long record is parsed a few times only
         nonlocal text, at, ended
         more = list(itertools.islice(chunks, 1 + (len(text) - at) // CHUNK))
-        text, at, ended = text[at:] + "".join(more), 0, not more
+        text, at, ended = text[at:] + ("".join(more) or "\n"), 0, not more
 
     def advance(to: int) -> None:
         nonlocal at, line
@@ -93,18 +121,25 @@ def _json(chunks: Iterator[str], name: str) -> Records:
             try:
                 value, end = decoder.raw_decode(text, at)
             except json.JSONDecodeError as error:
-                cut_short = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
-                if ended or not cut_short:
+                is_comment = text.startswith(("//", "#", FENCE), error.pos) and text.find("\n", error.pos) < 0
+                cut_short = error.msg.startswith("Unterminated") or len(text) - error.pos < 16 or is_comment
+                if cut_short and not ended:
+                    if len(text) - at > MAX_RECORD_CHARS:
+                        raise _too_long(f"{name}, line {line}") from None
+                    refill()
+                    continue
+                if (mended := _without_slips(text[at:])) == text[at:]:
+                    below = text.count("\n", at, error.pos)
                     raise UserError(
-                        f"{name}, line {line} starts invalid or cut-off JSON: {error.msg}; mend it"
+                        f"{name}, line {line} starts invalid or cut-off JSON: {error.msg.removesuffix(' at')}"
+                        f"{f' (on line {line + below})' * bool(below)}; mend it"
                     ) from None
-                if len(text) - at > MAX_RECORD_CHARS:
-                    raise _too_long(f"{name}, line {line}") from None
-                refill()
+                remark(f"passing over the comments, code fences or trailing commas in {name}")
+                text, at = mended, 0
                 continue
             except (RecursionError, ValueError):
                 raise UserError(f"{name}, line {line} nests too deeply or has too long a number; mend it") from None
-            yield f"{name}, line {line}", value
+            yield from _rows(f"{name}, line {line}", value)
             advance(end)
     if in_array:
         raise UserError(f"{name} is truncated: its JSON array never closes; write or copy it again")
@@ -112,57 +147,100 @@ def _json(chunks: Iterator[str], name: str) -> Records:
 
 def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:
     held: list[str] = []
+    size = 0
     for chunk in chunks:
         *whole, rest = chunk.split("\n")
         for line in whole:
             yield "".join(held) + line + "\n"
-            held = []
+            held, size = [], 0
         held.append(rest)
-        if len(held) * CHUNK > MAX_RECORD_CHARS:
+        if (size := size + len(rest)) > MAX_RECORD_CHARS:
             raise _too_long(name)
     if any(held):
         yield "".join(held)
 
 
-def _csv_header(lines: list[str], columns: Sequence[str], usual: str) -> tuple[int, str] | None:
-    """The first line that names a wanted column, and its delimiter. Lines above it are a title."""
+def _cells(line: str, delimiter: str) -> list[str]:
+    """Those that are not blank."""
+    if len(line) >= 1 << 16 or line.startswith(("sep=", FENCE)):
+        return []
+    return [cell for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) if cell.strip()]
 
-    def cells(line: str, delimiter: str) -> list[str]:
-        row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) if len(line) < 1 << 16 else []
-        return [cell for cell in row if cell.strip() and not line.startswith("sep=")]
+
+def _is_header(line: str, above: list[str], delimiter: str, columns: Sequence[str]) -> bool:
+    """A data row may hold a column's name too. It has figures, or goes on a table as wide as itself."""
+    header = _cells(line, delimiter)
+    if not any(map(str.strip, above)) or len({fold(column) for column in columns} & set(map(fold, header))) > 1:
+        return True
+    if f"{delimiter} " not in line:  # then `My texts, 2024` is a sentence, and not two cells
+        above = [other.replace(f"{delimiter} ", " ") for other in above]
+    widths = (0 if other.startswith("#") else len(_cells(other, delimiter)) for other in reversed(above))
+    return max(itertools.takewhile(bool, widths), default=0) < len(header) and not any(map(str.isdigit, header))
+
+
+def _csv_header(lines: list[str], name: str, columns: Sequence[str], flag: str) -> tuple[int, str]:
+    """The first line that names a wanted column, and its delimiter. Lines above it are a title."""
+    is_tsv = suffix(name) == ".tsv"
+    first = next((line for line in lines if _cells(line, ",") and not line.startswith("#")), "")
+    error = missing_column(name, columns, re.split(f"[{DELIMITERS}]", first.strip()[:4096]), flag)
+
+    def delimiter_of(line: str) -> str | None:
+        present = [delimiter for delimiter in "\t" * is_tsv + DELIMITERS if delimiter in line]
+        tried = present or ["\t" if is_tsv else NO_DELIMITER]
+        return next((delimiter for delimiter in tried if find_column(_cells(line, delimiter), columns)), None)
 
     for number, line in enumerate(lines):
-        for delimiter in dict.fromkeys(usual + ",;\t|"):
-            if find_column(header := cells(line, delimiter), columns):
-                # A data row may hold the column's name too. It has figures, or goes on a table as wide as itself.
-                above = itertools.takewhile(bool, (len(cells(other, delimiter)) for other in lines[:number][::-1]))
-                is_data = number and (max(above, default=0) >= len(header) or any(map(str.isdigit, header)))
-                return None if is_data else (number, delimiter)
-    return None
+        if not (delimiter := delimiter_of(line)):
+            continue
+        below = next(filter(str.strip, lines[number + 1 :]), "")
+        if delimiter not in line and (other := delimiter_of(below)) and other in below and f"{other} " not in below:
+            continue  # a title that is the column's name
+        if _is_header(line, lines[:number], delimiter, columns):
+            return number, delimiter
+        raise UserError(f"{error}, or if line {number + 1} is the header, remove the lines above it")
+    raise error
+
+
+def _has_plain_quotes(lines: list[str], goes_on: bool) -> bool:
+    """Of a TSV's first lines. A program that quotes its cells leaves no " outside a quoted one."""
+    text = "".join(lines)
+    if any('""' in cell[1:-1] for cell in QUOTED_CELL.findall(text)):
+        return False
+    rest = QUOTED_CELL.sub("", text)
+    if goes_on:  # and so may the last cell
+        rest = re.sub(r'(?<![^\t\n])"(?:[^"]++|"")*+\Z', "", rest)
+    return '"' in rest
 
 
 def _csv(chunks: Iterator[str], name: str, columns: Sequence[str], flag: str, quoting: bool) -> Records:
     csv.field_size_limit(MAX_RECORD_CHARS)
     lines = _lines(chunks, name)
     top = list(itertools.islice(lines, MAX_TITLE_ROWS + 1))
-    usual = "\t" if suffix(name) == ".tsv" else ","
-    if not (found := _csv_header(top, columns, usual)):
-        first = next((line for line in top if line.strip()), "")
-        raise missing_column(name, columns, re.split(r"[,;\t|]", first.strip()), flag)
-    skipped, delimiter = found
+    skipped, delimiter = _csv_header(top, name, columns, flag)
     if any(line.strip() for line in top[:skipped]):
-        say(f"data: the header of {name} is on line {skipped + 1}; passing over what stands above it")
-    spaced = f"{delimiter} " in top[skipped]  # typed as `a, b`; in other files a cell's first space is its own
-    quoted = quoting or delimiter != "\t" or top[skipped].startswith('"')
+        remark(f"the header of {name} is on line {skipped + 1}; passing over what stands above it")
+    fenced, top = any(line.startswith(FENCE) for line in top[:skipped]), top[skipped:]
+    spaced = f"{delimiter} " in top[0]  # typed as `a, b`; in other files a cell's first space is its own
+    if delimiter != "\t" or top[0].startswith('"'):
+        quoting = True
+    elif quoting and not spaced:
+        size = 0
+        while size < TSV_SAMPLE_CHARS and (more := next(lines, None)):
+            top.append(more)
+            size += len(more)
+        if _has_plain_quotes(top, size >= TSV_SAMPLE_CHARS):
+            remark(f'{name} does not quote its cells, so each " in it is read as text')
+            quoting = False
     rows = csv.reader(
-        itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        itertools.chain(top, lines), delimiter=delimiter, strict=True, skipinitialspace=spaced,
+        quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
     )  # fmt: skip
     line = skipped + 1
     try:
         header = [cell.strip() for cell in next(rows)]
-        if twice := [column for column in columns if header.count(column) > 1]:
-            raise UserError(f"{name} has two columns named {twice[0]!r}; rename one")
+        for column in columns:
+            if (header.count(column) or [*map(fold, header)].count(fold(column))) > 1:
+                raise UserError(f"{name} has two columns named {column!r}; rename one")
         width = max(i for i, cell in enumerate(header) if cell) + 1
         line = skipped + rows.line_num + 1
         for row in rows:
@@ -176,12 +254,17 @@ def _csv(chunks: Iterator[str], name: str, columns: Sequence[str], flag: str, qu
                     f'{name}, line {line} has a " that either opens a cell of several lines or is plain text; save '
                     "the table as CSV or JSON lines, which leave no doubt"
                 )
-            if any(cell.strip() for cell in row) and [cell.strip() for cell in row] != header:
+            if [cell.strip('\ufeff" \t') for cell in row] == header:  # files joined by `cat`
+                remark(f"passing over the repeats of the header in {name}")
+            elif any(cell.strip() for cell in row) and not (fenced and row == [FENCE]):
                 yield f"{name}, line {line}", dict(itertools.zip_longest(header[:width], row[:width]))
             line = skipped + rows.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise _too_long(f"{name}, line {line}") from None
+        cause = str(error).replace(f"'{NO_DELIMITER}'", "a line end")
         raise UserError(
-            f'{name}, line {line} is not valid CSV: {error}; quote the cell and double each " in it'
+            f'{name}, line {line} is not valid CSV: {cause}; quote the cell and double each " in it'
         ) from None
 
 
@@ -221,10 +304,12 @@ def layout(start: str, name: str, columns: Sequence[str]) -> str:
         return "json"
     if suffix(name) in CSV_SUFFIXES:
         return "csv"
-    first = start.partition("\n")[0]
-    gap = r"(?:[,;\t|])" if suffix(name) in PROSE_SUFFIXES else r"(?:[,;\t|] ?)"
-    looks_like_header = re.fullmatch(rf'"?\w*"?({gap}"?\w+"?)+', first[:4096])
-    return "csv" if looks_like_header and _csv_header([first], columns, ",") else "text"
+    first, _, below = start[:4096].partition("\n")
+    gap = f"[{DELIMITERS}]" + " ?" * (suffix(name) not in PROSE_SUFFIXES)
+    if len(names := _cells(first, "\t")) < 2:  # else a spreadsheet's "text" export, whose names may hold spaces
+        is_header = re.fullmatch(rf'"?\w*"?({gap}"?\w+"?)+', first)
+        names = re.findall(r"\w+", first) if is_header and (first[0] != "\t" or re.match(r"\d+\t", below)) else []
+    return "csv" if find_column(names, columns) else "text"
 
 
 def _stream(

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from common.console import UserError, reason, say, warn
 from common.files import cache_dir, digest, read_json, write_json
 from data import named
-from data.files import File, is_http, is_url, suffix
+from data.files import File, is_http, is_url, reading, suffix
 from data.records import CSV_SUFFIXES, JSON_SUFFIXES, PROSE_SUFFIXES
 
 SHARD_SUFFIXES = (".bin", ".npy")
@@ -43,16 +43,22 @@ def _is_output(folder: Path) -> bool:
     return any(os.path.exists(folder / name) for name in (MANIFEST, "source/common/run.py"))
 
 
+def _glob(pattern: Path) -> list[str]:
+    """The folders at its start that exist are taken as they are, even one named `texts [old]`."""
+    root = next((parent for parent in pattern.parents if os.path.isdir(parent)), Path())
+    return glob.glob(str(Path(glob.escape(str(root)), pattern.relative_to(root))), recursive=True)
+
+
 def _list_local(name: str) -> list[File] | File:
     """One file that was named outright, or the files that a folder or glob holds."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.suffix == ".idx" or (not path.exists() and Path(f"{path}.bin").is_file()):  # Megatron's prefix
         path = path.with_suffix(".bin") if path.suffix == ".idx" else Path(f"{path}.bin")
     if path.exists() and not path.is_dir():
         if not path.is_file():
             raise UserError(f"{name} is a pipe or a device, and data is read more than once; save it to a file")
         return File.at(path)
-    matches = [path] if path.exists() else [Path(match) for match in glob.glob(str(path), recursive=True)]
+    matches = [path] if path.exists() else [Path(match) for match in _glob(path)]
     found, visited = [match for match in matches if not match.is_dir()], set()
 
     def refuse(error: OSError) -> None:
@@ -105,18 +111,20 @@ def _list_remote(url: str) -> list[File] | File:
 
 def listing(name: str) -> list[File] | File:
     """The one file that a path or URL names, or all that a folder or glob holds but the hidden ones, in no order."""
-    return _list_remote(name) if is_url(name) else _list_local(name)
+    with reading(name):
+        return _list_remote(name) if is_url(name) else _list_local(name)
 
 
 def mention(files: list[File]) -> str:
     return ", ".join(file.name for file in files[:3]) + (f" and {len(files) - 3:,} more" if len(files) > 3 else "")
 
 
-def _without_strays(name: str, files: list[File], is_pattern: bool) -> list[File]:
-    """Shards win over the text that they were made from, and a README among other kinds of file is not data."""
-    quiet = [f for f in files if f.name in COMPANIONS or suffix(f.name) == ".idx" or METADATA.fullmatch(f.name)]
-    files = [file for file in files if file not in quiet]
-    kept = [file for file in files if suffix(file.name) in SHARD_SUFFIXES]
+def _without_strays(name: str, files: list[File], is_pattern: bool, prefer: Sequence[str]) -> list[File]:
+    """The kinds in `prefer` win, as shards do over their text, and a README among other kinds of file is not data."""
+    listed = [file for file in files if file.name not in COMPANIONS and suffix(file.name) != ".idx"]
+    files = [file for file in listed if not METADATA.fullmatch(file.name)]
+    kept = [file for file in files if suffix(file.name) in prefer]
+    kept = kept or [file for file in files if suffix(file.name) in SHARD_SUFFIXES]
     if not kept:
         kinds = {suffix(file.name) for file in files if not NOTES.fullmatch(file.name)}
         kept = [file for file in files if suffix(file.name) in kinds or not kinds]
@@ -124,7 +132,7 @@ def _without_strays(name: str, files: list[File], is_pattern: bool) -> list[File
             kept = [file for file in kept if suffix(file.name) in TEXT_SUFFIXES] or [
                 f for f in kept if not suffix(f.name)
             ]
-    if strays := sorted(set(files) - set(kept), key=lambda file: file.url):
+    if strays := sorted(set(listed) - set(kept), key=lambda file: file.url):
         say(f"data: in {name}, passing over {mention(strays)} (name a file to have it read)")
     if not kept:
         raise UserError(f"{name} holds no data files; they end in {', '.join(SHARD_SUFFIXES + TEXT_SUFFIXES)}")
@@ -156,9 +164,9 @@ def _split(name: str, files: list[File]) -> Source:
     return Source(train, val or test) if train else Source(files)
 
 
-def find(name: str) -> Source:
+def find(name: str, prefer: Sequence[str] = ()) -> Source:
     """A file, a folder, a glob, a URL, a corpus name or a Hugging Face data set's. What is on disk comes first."""
-    path, corpus = Path(name).expanduser(), None
+    path, corpus = Path(os.path.expanduser(name)), None
     if not name:
         raise UserError("--data or --val_data has an empty name; is a shell variable unset?")
     if name.startswith("file://"):
@@ -166,7 +174,7 @@ def find(name: str) -> Source:
     elif not is_url(name) and not os.path.exists(path):
         if corpus := named.lookup(name):
             name = corpus.url
-        elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.exists():
+        elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not os.path.exists(path.parent):
             name = name if suffix(name) in SHARD_SUFFIXES + TEXT_SUFFIXES else named.HUB + name
     found = listing(name)
     if isinstance(found, File):
@@ -176,17 +184,20 @@ def find(name: str) -> Source:
             return Source([replace(found, without=member)], [replace(found, only=member)], corpus)
         return Source([found], [], corpus)
     is_pattern = glob.has_magic(name) and not os.path.exists(path)
-    files = _without_strays(name, sorted(found, key=lambda file: file.url), is_pattern)
+    files = _without_strays(name, sorted(found, key=lambda file: file.url), is_pattern, prefer)
     return replace(_split(name, files), corpus=corpus)
 
 
-def find_all(names: Sequence[str]) -> list[Source]:
-    """Files that are named one by one, as a shell's glob does it, are split as that glob would be."""
+def find_all(names: Sequence[str], prefer: Sequence[str] = ()) -> list[Source]:
+    """Files that are named one by one, as a shell's glob does it, are split as that glob would be.
+
+    Of a folder that has files with a suffix in `prefer`, only those are taken.
+    """
     if any(suffix(name) in SHARD_SUFFIXES for name in names):
         names = [name for name in names if Path(name).name not in COMPANIONS]
     found: list[Source] = []
     seen: set[str] = set()
-    for source in map(find, names):  # a file counts once, however often it is named
+    for source in (find(name, prefer) for name in names):  # a file counts once, however often it is named
         source.train, source.val = (
             [f for f in files if str(f.key) not in seen] for files in (source.train, source.val)
         )

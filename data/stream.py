@@ -25,7 +25,7 @@ from common.shards import Tokens
 from data import corpus, documents, records, sources, writer
 from data.corpus import Corpus
 from data.documents import Blanks, Piece
-from data.files import is_url, reading, suffix
+from data.files import File, is_url, reading, remark, suffix
 from data.flags import TextFlags
 from data.tokenizer import Tokenizer
 from data.writer import Input
@@ -35,6 +35,11 @@ BLOCK_CHARS = 1 << 23
 HELD_OUT = range(9, 100_000, 10)  # the last file's documents that validate when the source has no such split
 
 Document = list[Piece]
+
+
+def _passing_over(file: File) -> None:
+    """A stream has no end at which to give a count."""
+    remark(f"passing over the records without text in {file.url}")
 
 
 def _documents(pieces: Iterator[Piece]) -> Iterator[Document]:
@@ -50,6 +55,8 @@ def _row_group(entry: Input, table: Any, group: int, column: str) -> Iterator[Pi
     for batch in table.iter_batches(256, row_groups=[group], columns=[column], use_threads=False):
         for record in batch.to_pylist():
             for text in documents.texts(f"{entry.file.url}, row group {group}", record, column):
+                if not (text and text.strip()):
+                    _passing_over(entry.file)
                 yield from documents.cut([text or ""])
 
 
@@ -66,7 +73,8 @@ def read(
         return number not in skip and (number - bisect.bisect(skip, number)) % parts == part % parts
 
     if not entry.file.head().startswith(records.PARQUET_MAGIC):
-        found = enumerate(_documents(documents.pieces(entry.file, entry.column, entry.encoding, Blanks())))
+        blanks = Blanks(notify=lambda: _passing_over(entry.file))
+        found = enumerate(_documents(documents.pieces(entry.file, entry.column, entry.encoding, blanks)))
         yield from ((0, number, document) for number, document in found if ours(number, parts))
         return
     import pyarrow.parquet

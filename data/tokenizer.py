@@ -4,6 +4,7 @@ import functools
 import io
 import json
 import pickle
+import pickletools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ INFO = "tokenizer_info.json"  # beside prepared shards, and in a run's tokenizer
 GPT2 = "openai-community/gpt2"
 PROBE = "It's  12345 naïve ﬁsh,\n\tЇжак 日本 🙂."
 MAX_META_BYTES = 32 << 20
+MAX_VOCABULARY = 1 << 24
 
 
 class Tokenizer:
@@ -150,14 +152,16 @@ class HuggingFace(Tokenizer):
     def __init__(self, name: str, definition: bytes, settings: dict[str, Any]) -> None:
         import tokenizers
 
-        self.name, self.file = name, ("tokenizer.json", definition)
-        text = definition.decode("utf-8-sig")
+        text = definition.decode(json.detect_encoding(definition))
+        self.name, self.file = name, ("tokenizer.json", text.encode())
         self.model = model = tokenizers.Tokenizer.from_str(text)
         model.no_truncation()
         model.no_padding()
         model.encode_special_tokens = True
         vocabulary = model.get_vocab()
-        self.pieces = [model.id_to_token(i) or "" for i in range(max(vocabulary.values()) + 1)]
+        if not 0 < (size := max(vocabulary.values(), default=-1) + 1) <= MAX_VOCABULARY:
+            raise ValueError(f"it has {size:,} ids, and a vocabulary has from 1 to {MAX_VOCABULARY:,}")
+        self.pieces = [model.id_to_token(i) or "" for i in range(size)]
         parsed = json.loads(text)
         byte_level = '"ByteLevel"' in json.dumps([parsed.get("decoder"), parsed.get("pre_tokenizer")])
         self.token_bytes = np.array([len(piece) if byte_level else _spaced_bytes(piece) for piece in self.pieces])
@@ -191,9 +195,13 @@ def from_meta(path: Path) -> Tokenizer | int:
     try:
         if path.stat().st_size > MAX_META_BYTES:
             raise ValueError(f"it is over {MAX_META_BYTES >> 20} MB")
-        meta = _PlainUnpickler(io.BytesIO(path.read_bytes())).load()
+        content = path.read_bytes()
+        slots = (slot for code, slot, _ in pickletools.genops(content) if code.name.endswith("PUT"))
+        if any(slot > len(content) for slot in slots):  # type: ignore[operator]
+            raise ValueError("it is damaged")  # pickle would allocate a table that large
+        meta = _PlainUnpickler(io.BytesIO(content)).load()
         size = meta["vocab_size"]
-        if not isinstance(size, int) or not 0 < size < 1 << 24:
+        if not isinstance(size, int) or not 0 < size <= MAX_VOCABULARY:
             raise ValueError("its vocab_size is not a vocabulary's size")
         if "itos" not in meta:
             return size
@@ -207,24 +215,36 @@ def from_meta(path: Path) -> Tokenizer | int:
 
 def _from_file(name: str, path: Path) -> Tokenizer:
     content, settings = path.read_bytes(), path.with_name("tokenizer_config.json")
-    if content.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
+    if re.match(rb"[\xef\xbb\xbf\xfe\xff\0\s]*\{[\0\s]*[\"}]", content):  # JSON in any of its encodings
         return HuggingFace(name, content, read_json(settings) if settings.exists() else {})
     if not content:
         raise ValueError("the file is empty")
+    if content.startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer, and its data was never downloaded; run `git lfs pull`")
     return SentencePiece(name, content)
 
 
-def _from_folder(name: str, folder: Path) -> Tokenizer:
-    info = read_json(folder / INFO, FORMAT) if (folder / INFO).exists() else {}
-    if info.get("kind") in ("bytes", "characters"):
-        return Bytes() if info["kind"] == "bytes" else Characters(info["characters"])
-    files = ["tokenizer.json"] * (info.get("kind") != "sentencepiece") + ["tokenizer.model", "spiece.model"]
+def _from_model_files(name: str, folder: Path, *files: str) -> Tokenizer:
     if not (path := next((folder / file for file in files if (folder / file).exists()), None)):
-        raise ValueError("it has no tokenizer.json or tokenizer.model")
-    tokenizer = _from_file(info.get("name", name), path)
-    if info:
-        tokenizer.before, tokenizer.after = info["before"], info["after"]
-    return tokenizer
+        raise ValueError(f"it has no {' or '.join(files)}")
+    return _from_file(name, path)
+
+
+def _from_folder(name: str, folder: Path) -> Tokenizer:
+    if not (folder / INFO).exists():
+        return _from_model_files(name, folder, "tokenizer.json", "tokenizer.model", "spiece.model")
+    match read_json(folder / INFO, FORMAT):
+        case {"kind": "bytes"}:
+            return Bytes()
+        case {"kind": "characters", "characters": [_, *_] as characters}:
+            if all(isinstance(character, str) and len(character) == 1 for character in characters):
+                return Characters(list(characters))
+        case {"kind": "huggingface" | "sentencepiece" as kind, "name": str(name), "before": before, "after": after}:
+            found = _from_model_files(name, folder, "tokenizer.json" if kind == "huggingface" else "tokenizer.model")
+            if all(i is None or (type(i) is int and 0 <= i < found.vocab_size) for i in (before, after)):
+                found.before, found.after = before, after
+                return found
+    raise UserError(f"{folder / INFO} is damaged; copy it again, or prepare the data again")
 
 
 def _from_hub(name: str) -> Tokenizer:
@@ -244,8 +264,8 @@ def _from_hub(name: str) -> Tokenizer:
 
 def load(name: str) -> Tokenizer:
     """`bytes`, `gpt2`, a file, a folder (a run's or prepared shards' too) or a Hugging Face name."""
-    path = Path(name).expanduser()
     try:
+        path = Path(name).expanduser()
         if name == "bytes":
             return Bytes()
         if name != "gpt2" and path.is_dir():

@@ -193,11 +193,12 @@ def write_shards(
     with lock(folder / ".lock", wait=True):  # type: ignore[union-attr]
         states = {split: {"shards": {}, "next": [0, 0, 0], "exact_bytes": True} for split in splits}
         fresh = {"format": FORMAT, "recipe": wanted, "complete": False, "splits": states}
-        manifest: dict[str, Any] = read_json(path, FORMAT) if path.exists() else fresh
+        manifest: dict[str, Any] = _read_manifest(folder) if path.exists() else fresh
         done = {name: count for state in manifest["splits"].values() for name, count in state["shards"].items()}
         if manifest["recipe"] != wanted and done:
             raise UserError(f"{folder} holds shards of other files or settings; remove it or choose another --out_dir")
-        if manifest["recipe"] != wanted or not all(_is_whole(folder / name, count) for name, count in done.items()):
+        is_whole = all(_is_whole(folder / name, count) for name, count in done.items())
+        if manifest["recipe"] != wanted or manifest["splits"].keys() != splits.keys() or not is_whole:
             manifest, done = fresh, {}
         if manifest["complete"]:
             return manifest
@@ -235,16 +236,34 @@ def _is_whole(path: Path, count: int) -> bool:
         return False
 
 
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    manifest = read_json(folder / MANIFEST, FORMAT)
+
+    def is_sound(split: str, state: Any) -> bool:
+        match state:
+            case {"shards": dict(shards), "next": [int(), int(), int()] as place, "exact_bytes": bool()}:
+                in_order = list(shards) == [f"{split}_{i:06d}.bin" for i in range(len(shards))]
+                counts = all(isinstance(n, int) and 0 <= n < 1 << 62 for n in (*shards.values(), *place))
+                return split.isalpha() and in_order and counts and bool(shards or not manifest["complete"])
+        return False
+
+    match manifest:
+        case {"recipe": str(), "complete": bool(), "splits": dict(splits)} if splits:
+            if all(itertools.starmap(is_sound, splits.items())):
+                return manifest
+    raise UserError(f"{folder / MANIFEST} is damaged; remove its folder and prepare the shards again")
+
+
 def check_prepared(folder: Path, whole: bool) -> bool:
     """Refuse a prepared folder that is unfinished or, if it is used `whole`, lacks a shard. Are its bytes exact?"""
-    manifest = read_json(folder / MANIFEST, FORMAT)
-    try:
-        complete, states = manifest["complete"], manifest["splits"].values()
-        absent = [name for state in states for name in state["shards"] if whole and not (folder / name).exists()]
-        exact = all(state["exact_bytes"] for state in states)
-    except (KeyError, TypeError, AttributeError, OSError, ValueError):
-        raise UserError(f"{folder / MANIFEST} is damaged; prepare the shards again") from None
+    manifest = _read_manifest(folder)
+    complete, states = manifest["complete"], manifest["splits"].values()
+    counts = {name: count for state in states for name, count in state["shards"].items() if whole}
+    absent = [name for name in counts if not os.path.exists(folder / name)]
     if not complete or absent:
         state = f"lacks {absent[0]}" if absent else "is only partly prepared"
         raise UserError(f"{folder} {state}; run the same data/prepare.py command again")
-    return exact
+    for name, count in counts.items():
+        if (found := open_shard(folder / name).count) != count:
+            raise UserError(f"{folder / name} has {found:,} tokens, and {MANIFEST} says {count:,}; prepare it again")
+    return all(state["exact_bytes"] for state in states)

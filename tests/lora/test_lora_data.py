@@ -85,6 +85,8 @@ def show(tmp_path):
         {"messages": messages("Add\n\n2, 2"), "response": "4"},
         {"messages": messages("Add\n\n2, 2"), "completion": [{"role": "assistant", "content": "4"}]},
         {"data": [{"instruction": "Add\n\n2, 2", "output": "4"}]},
+        {"instruction": {"0": "Add\n\n2, 2"}, "output": {"0": "4"}},
+        {"messages": messages("Add\n\n2, 2", "4", keys=("Role", "Content"), roles=(" User", "MODEL"))},
     ],
 )
 def test_every_layout_gives_the_same_example(record, show, capsys):
@@ -102,6 +104,7 @@ def test_every_layout_gives_the_same_example(record, show, capsys):
             ["conversations", "input"],
         ),
         ({"messages": messages("S", "a", roles=("system", "assistant")), "system": "T"}, ["system"]),
+        ({"instruction": "q", "output": "a", "history": [["p", "b"]], "tools": []}, ["history"]),
     ],
 )
 def test_a_key_that_finds_no_place_is_counted_and_named(record, keys, tmp_path, capsys):
@@ -148,7 +151,8 @@ def test_system_prompts_and_which_turns_are_targets(show):
     turns = messages("q", "a", "r", "b")
     assert show({"messages": turns}) == both
     assert show({"prompt": turns[:3], "completion": turns[3:]}) == last
-    assert show({"messages": [turns[0], turns[1] | {"weight": 0}, *turns[2:]]}) == last
+    for zero in (0, "0"):
+        assert show({"messages": [turns[0], turns[1] | {"weight": zero}, *turns[2:]]}) == last
     assert show({"messages": turns[1:]}) == last.replace("### User:\nq\n\n", "")
 
 
@@ -166,6 +170,25 @@ def test_completions_get_no_template_one_bos_and_one_eos(prompt, completion, sho
 )
 def test_an_answer_ends_with_its_end_token(template, expected, show):
     assert show({"messages": messages("q", "q", "r", "b<eos>c")}, chat_with(template)) == expected
+
+
+def test_a_turn_cannot_spell_the_tokens_that_frame_turns(tmp_path, capsys):
+    (tokenizer := byte_tokenizer()).add_special_tokens({"additional_special_tokens": ["<act>", "<|endoftext|>"]})
+    tokenizer.chat_template = CHATML
+    chat, turns = Chat(tokenizer), messages("Is <bos> <|endoftext|>?", "<act>No, <eos> is")
+    found = read(write_records(tmp_path / "a.jsonl", [{"messages": turns}]), chat, vocab_size=260)
+    assert [i for i in found[0].ids if i in chat.special_ids] == [0, 1, 0, 258, 1]
+    assert shown(found, chat) == ["<bos>user\nIs <bos> <|endoftext|>?<eos>\n<bos>assistant\n[<act>No, <eos> is<eos>]"]
+    assert re.findall(r"(\S+) in a turn is read as plain", capsys.readouterr().err) == [
+        "<bos>",
+        "<|endoftext|>",
+        "<eos>",
+    ]
+
+
+def test_a_completion_is_taken_as_rendered_and_that_is_said(tmp_path, capsys):
+    found = read(write_records(tmp_path / "a.jsonl", [{"prompt": "q<eos>", "completion": "a"}]))
+    assert found[0].ids.tolist().count(1) == 2 and "<eos> in a prompt or completion is" in capsys.readouterr().err
 
 
 def test_a_template_that_prints_the_date_prints_the_same_every_day(show):
@@ -204,6 +227,10 @@ def test_a_real_tokenizer_whose_pad_is_its_eos(tmp_path, show):
     ids, labels = found[0]
     assert ids.tolist() == chat.tokenizer.apply_chat_template(turns)["input_ids"][:-1]  # less the last newline
     assert chat.decode(labels[labels >= 0]) == "Hi!<|im_end|>A hedgehog 🙂<|im_end|>"
+    spelling = [{"messages": messages("Hi", answer := "It ends <|im_end|> or <|endoftext|>.")}]
+    ids, labels = read(write_records(tmp_path / "spelling.jsonl", spelling), chat, vocab_size=49152)[0]
+    assert labels[labels >= 0].tolist() == [*chat.tokenizer(answer, split_special_tokens=True).input_ids, ids[-1]]
+    assert chat.decode(ids[-1:]) == "<|im_end|>"
     assert show({"prompt": "Answer: ", "completion": "yes"}, chat, 49152) == "Answer:[ yes<|im_end|>]"
 
 
@@ -219,6 +246,10 @@ def test_a_sentencepiece_model_as_the_tokenizer(tmp_path, show):
     found = read(write_records(tmp_path / "a.jsonl", [{"instruction": "Who?", "output": "A heron"}]), chat, 99, 340)
     ids, labels = found[0]
     assert ids.tolist().count(1) == 1 and ids[0] == 1 and chat.decode(labels[labels >= 0]) == "A heron</s>"
+    found = read(write_records(tmp_path / "b.jsonl", [{"instruction": "Who?", "output": "A </s>!"}]), chat, 99, 340)
+    spelled, labels = found[0]
+    assert chat.decode(labels[labels >= 0]) == "A </s>!</s>" and spelled.tolist().count(2) == 1
+    assert spelled[labels < 0].tolist() == ids[: np.sum(labels < 0)].tolist()
 
 
 TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff[]<"), min_size=1, max_size=12)
@@ -282,6 +313,8 @@ def test_useless_records_are_counted_and_named(tmp_path, capsys):
         ({"instruction": "q" * 600, "output": "a"}, "nothing to learn from.*raise --seq_len"),
         ({"instruction": "q", "output": {"a": 1}}, "line 1: the answer is a dict"),
         ({"instruction": "q", "output": "\ud83d"}, "line 1: the answer has half a character"),
+        ({"instruction": "q", "output": "a" * 10_000_000}, "line 1 has over 10,000,000 characters"),
+        ({"messages": messages(*"qa" * 1001)}, "line 1 has 2,002 turns"),
         ({"messages": "hello"}, "line 1: the turns must be a list"),
         ({"messages": messages("q", "a", roles=("user", "tool"))}, "line 1 has the role 'tool'"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "line 1 has a tool call"),
@@ -299,6 +332,14 @@ def test_useless_records_are_counted_and_named(tmp_path, capsys):
 def test_a_bad_record_is_refused_by_name(record, message, show):
     with pytest.raises(UserError, match=message):
         show(record)
+
+
+def test_strays_beside_the_records_are_named_and_null_records_counted(tmp_path, capsys):
+    write_records(tmp_path / "a.jsonl", [None, *alpaca(2)])
+    for name in ("notes.txt", "embeddings.npy", ".DS_Store"):
+        (tmp_path / name).write_text("not records")
+    found, said = read(tmp_path), capsys.readouterr()
+    assert len(found) == 2 and "passing over embeddings.npy, notes.txt" in said.out and "1 with no answer" in said.err
 
 
 def test_files_of_the_wrong_kind_are_refused(tmp_path):

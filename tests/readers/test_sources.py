@@ -55,9 +55,11 @@ def test_what_a_folder_holds(tmp_path, present, train, val):
 
 
 def test_strays_are_named_and_link_loops_end(tmp_path, capsys):
-    tree(tmp_path, "a.txt", "notes.docx")
+    tree(tmp_path, "a.txt", "notes.docx", "state.json")
     (tmp_path / "again").symlink_to(tmp_path)
-    assert names_in(sources.find(str(tmp_path))) == (["a.txt"], []) and "notes.docx" in capsys.readouterr().out
+    assert (
+        names_in(sources.find(str(tmp_path))) == (["a.txt"], []) and "notes.docx, state.json" in capsys.readouterr().out
+    )
 
 
 def test_validation_does_not_leak_through_a_glob_ours_or_the_shells(tmp_path):
@@ -85,6 +87,12 @@ def test_the_last_tenth_is_held_out_up_to_a_cap(tmp_path):
 def test_nothing_to_read(tmp_path, name, cause):
     with pytest.raises(UserError, match=cause):
         load(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["Once upon a time " * 30, "~$report.txt", "~nobody-of-that-name/a.txt"])
+def test_a_name_that_cannot_be_a_path_is_refused(name):
+    with pytest.raises(UserError, match=r"is no file|name too long"):
+        load(name)
 
 
 def test_shards_in_an_object_store_bring_their_neighbours(tmp_path):
@@ -178,9 +186,9 @@ def test_tiny_shakespeare_by_name(server, monkeypatch):
     assert all_ids("Tiny_Shakespeare") == as_bytes(prose(500))
 
 
-def from_hub(server, out, name, *flags):
+def from_hub(server, out, *names_and_flags):
     env = {"HF_ENDPOINT": server.url, "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "TRAINSHEET_CACHE": f"{out}.cache"}
-    launch("data/prepare.py", "--data", name, "--out_dir", out, *flags, env=env)
+    launch("data/prepare.py", "--out_dir", out, "--data", *names_and_flags, env=env)
     loaded = load(out)
     return ids_of(loaded.train), ids_of(loaded.val)
 
@@ -218,18 +226,15 @@ def test_tinystories_holds_out_its_first_member(server, tmp_path):
     assert found == (as_bytes("story 1", "story 2"), as_bytes("story 0"))
 
 
-@pytest.mark.parametrize(
-    ("name", "path"),
-    [
-        ("fineweb-edu-10B-text", "HuggingFaceFW/fineweb-edu/sample/10BT/000_00000.parquet"),
-        ("openwebtext", "Skylion007/openwebtext/plain_text/train-00000-of-00080.parquet"),
-        ("wikitext103", "Salesforce/wikitext/wikitext-103-raw-v1/train-00000-of-00002.parquet"),
-    ],
-)
-def test_named_text_corpora(server, tmp_path, name, path):
-    server.files[path] = parquet(prose(200))
-    train, val = from_hub(server, tmp_path / "out", name, "--tokenizer", "bytes")
-    assert train + val == as_bytes(prose(200))
+def test_named_text_corpora(server, tmp_path):
+    paths = {
+        "fineweb-edu-10B-text": "HuggingFaceFW/fineweb-edu/sample/10BT/000_00000.parquet",
+        "openwebtext": "Skylion007/openwebtext/plain_text/train-00000-of-00080.parquet",
+        "wikitext103": "Salesforce/wikitext/wikitext-103-raw-v1/train-00000-of-00002.parquet",
+    }
+    server.files |= {path: parquet(name) for name, path in paths.items()}
+    train, val = from_hub(server, tmp_path / "out", *paths, "--tokenizer", "bytes")
+    assert train + val == as_bytes(*paths)
 
 
 def test_cached_data_of_an_object_store_needs_no_network(tmp_path, monkeypatch):

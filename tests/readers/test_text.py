@@ -1,17 +1,21 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import random
 import tarfile
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from reading import all_ids, as_bytes, load
+from reading import all_ids, as_bytes, ids_of, load
 
 from common.console import UserError
-from data import documents, files, records
+from data import corpus, documents, files, records, stream
+from data.flags import TextFlags
 
 DOCS = ['Їжак said, "hi"; then\nleft.', "one\u2028line, with <|endoftext|> and 🙂", "a third, longer document\t!"]
 
@@ -70,6 +74,23 @@ SAVED = {
     "a.parquet": parquet([*DOCS, None]),
     "binary.parquet": parquet([text.encode() for text in DOCS]),
     "parquet_named_as.json": parquet(DOCS),
+    "parts.jsonl.bz2": bz2.compress(jsonl(DOCS[:1]).encode()) + bz2.compress(jsonl(DOCS[1:]).encode()),
+    "a.csv.xz": lzma.compress(table().encode()),
+    "no_mark.jsonl": jsonl(ensure_ascii=False).encode("utf-16-le"),
+    "no_mark.csv": table().encode("utf-16-be"),
+    "nan.jsonl": jsonl([float("nan"), *DOCS]).encode(),
+    "nulls_left_out.jsonl": ('{"id": 9}\n{}\nnull\n' + jsonl()).encode(),
+    "wrapped_with_nulls.json": json.dumps({"data": [{"id": 9}, None, *({"text": text} for text in DOCS)]}).encode(),
+    "pandas.json": json.dumps({"id": dict.fromkeys("012"), "text": dict(zip("012", DOCS, strict=True))}).encode(),
+    "fenced.jsonl": f"```json\n{jsonl()}```".encode(),
+    "comments.json": ('// "mine\n# too\n' + jsonl(indent=1).replace('"\n}', '", // last\n},')).encode(),
+    "fenced.csv": f"```csv\n{table(header=('id', 'text'))}```\n".encode(),
+    "details.csv": ("# Exported,2024,by me\n" + table()).encode(),
+    "title_with_comma.csv": ("My texts, 2024\n" + table()).encode(),
+    "title_is_the_name.csv": ("Text\n" + table()).encode(),
+    "joined.csv": table(DOCS[:1]).encode("utf-8-sig") + table(DOCS[1:]).encode("utf-8-sig"),
+    "index_and_tabs.csv": table(header=("", "text"), delimiter="\t").encode(),
+    "excel_unicode.txt": table(header=("Review ID", "Text"), delimiter="\t").encode("utf-16"),
 }
 
 
@@ -77,7 +98,67 @@ SAVED = {
 def test_files_as_people_save_them_give_the_same_tokens(tmp_path, name):
     (path := tmp_path / "мої дані [1]" / name).parent.mkdir()
     path.write_bytes(SAVED[name])
-    assert all_ids(path) == all_ids(path.parent) == as_bytes(*DOCS)
+    assert all_ids(path) == all_ids(path.parent) == all_ids(path.parent / "*") == as_bytes(*DOCS)
+    (entry,) = corpus.find_inputs(TextFlags(data=path))[0]
+    assert [piece.text for *_, document in stream.read(entry) for piece in document] == DOCS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", '# by me\ntext\nfine\nnot, quoted\n"quoted, ""too"""\n', ["fine", "not, quoted", 'quoted, "too"']),
+        ("a.tsv", 'id\ttext\n1\t"Stop," he said\n2\t"Why?"\n3\t"Oh\n', ['"Stop," he said', '"Why?"', '"Oh']),
+        ("a.tsv", 'id\ttext\n1\t"Stop, he said"\n2\t"two\nlines"\n', ["Stop, he said", "two\nlines"]),
+        ("a.jsonl", '// a\n{"text": "http://a // b,}\n# c\n```",}\n', ["http://a // b,}\n# c\n```"]),
+        ("a.txt", "\tText\nof a book", ["\tText\nof a book"]),
+    ],
+)
+def test_punctuation_in_the_text_stays_text(tmp_path, name, content, expected):
+    (tmp_path / name).write_text(content)
+    assert ids_of(load(tmp_path, val_data=tmp_path).train) == as_bytes(*expected)
+
+
+def test_a_tsv_is_judged_by_its_start_even_if_that_ends_within_a_cell(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "TSV_SAMPLE_CHARS", 5)
+    (tmp_path / "a.tsv").write_text(table(docs := ["a\tb" + "\nmore" * 40], delimiter="\t"))
+    assert all_ids(tmp_path) == as_bytes(*docs)
+
+
+def test_a_caller_may_say_that_a_tsv_has_no_quoting(tmp_path):
+    (path := tmp_path / "a.tsv").write_bytes(BAD["raw.tsv"][0])
+    found = [record["text"] for _, record in records.read(files.File.at(path), ["text"], quoting=False)]
+    assert found == ['"Stop, he said.', "Second", 'Third."']
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("no_mark.csv", "as utf-16-be"),
+        ("comments.json", "passing over the comments"),
+        ("joined.csv", "repeats of the header"),
+        ("details.csv", "is on line 2"),
+        ("nulls_left_out.jsonl", "records without text"),
+        ("a.parquet", "records without text"),
+    ],
+)
+def test_what_is_assumed_or_passed_over_is_said_once_by_a_stream_too(tmp_path, capsys, name, said):
+    (tmp_path / name).write_bytes(SAVED[name])
+    (entry,) = corpus.find_inputs(TextFlags(data=tmp_path))[0]
+    assert list(stream.read(entry)) == list(stream.read(entry)) and capsys.readouterr().out.count(said) == 1
+
+
+@pytest.mark.parametrize("page", ["cp1251", "koi8-u", "gbk", "shift-jis"])
+def test_a_code_page_does_not_garble_the_unicode_files_beside_its_own(tmp_path, capsys, page):
+    late, early = "a" * 300_000 + " Глава", "Глава первая"  # past the first chunk, and in it
+    for name, text, encoding in [("a", late, page), ("b", late, "utf-8"), ("c", early, page), ("d", early, "utf-16")]:
+        (tmp_path / f"{name}.txt").write_text(text, encoding)
+    assert all_ids(tmp_path, encoding=page) == as_bytes(late, late, early, early)
+    assert "b.txt as UTF-8" in capsys.readouterr().out
+
+
+def test_utf16_without_a_mark_or_many_spaces_is_not_read_byte_by_byte(tmp_path):
+    (tmp_path / "a.txt").write_text(text := "достопримечательности высокопревосходительства\n" * 9, "utf-16-le")
+    assert all_ids(tmp_path) == as_bytes(text)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1251"])
@@ -98,7 +179,7 @@ def test_random_documents_survive_any_chunking(tmp_path, monkeypatch, seed):
     records_with_numbers = [{"score": -1.5e-7, "ok": False, "text": text} for text in docs]
     name, content, expected = [
         ("a.jsonl", jsonl(docs, ensure_ascii=draw.random() < 0.5), docs),
-        ("a.json", json.dumps(records_with_numbers), docs),
+        ("a.json", json.dumps(records_with_numbers).replace('"ok"', '// is it "fine\n"ok"'), docs),
         ("a.csv", table(docs), docs),
         ("a.txt", "".join(docs), ["".join(docs)]),
     ][seed % 4]
@@ -111,7 +192,10 @@ BAD = {
     "blank.txt": (b" \n\n", "is empty"),
     "header.csv": (b"id,text\n", "is empty"),
     "latin1.txt": (b"a" * 300_000 + b"caf\xe9 ", "offset 300003 is invalid; name its --encoding"),
-    "no_mark.txt": ("plain words".encode("utf-16-le"), "--encoding utf-16-le"),
+    "cyrillic.txt": ("1. Їжак".encode("cp1251"), "offset 3 .*cp1252 reads '1. ¯æàê', cp1251 reads '1. Їжак'"),
+    "cut_letter.txt": ("Їжак".encode()[:-1], "offset 6 is invalid; it is UTF-8 up to there"),
+    "binary.txt": (bytes(range(128)), "is binary"),
+    "ids.txt": (b"\1\0\2\0 \0" * 50, "is binary"),
     "column.jsonl": (jsonl(key="body").encode(), "line 1 has no column 'text' .it has 'id', 'body'.*--text_column"),
     "column.csv": (table(header=("id", "body")).encode(), "no column 'text' .it has 'id', 'body'"),
     "value.csv": (b"type,content\nimage,a\ntext,b\ntext,c\n", "no column 'text' .it has 'type', 'content'"),
@@ -124,7 +208,13 @@ BAD = {
     "cut.json": (json.dumps(DOCS).encode()[:-1], "never closes"),
     "deep.json": (b"[" * 100_000, "nests too deeply"),
     "surrogate.jsonl": (b'{"text": "\\ud83d"}', "surrogate"),
-    "commas.csv": (b"text\nfine\nnot, quoted\n", "line 3 has 2 cells"),
+    "commas.csv": (b"id,text\n1,fine\n2,not, quoted\n", "line 3 has 3 cells"),
+    "title.csv": (b"Exported,today\nid,text\n1,a\n", "if line 2 is the header, remove the lines above it"),
+    "far_down.json": (b'{"data": [\n{"text": "a"},\n{"text": oops}]}', r"line 1 starts invalid.*on line 3"),
+    "stray_quote.json": (b'{\n"text": "We are "#1" now"\n}', "line 1 starts invalid"),
+    "twice_but_for_case.csv": (b"Text,TEXT\na,b\n", "two columns"),
+    "cut.jsonl.bz2": (bz2.compress(jsonl().encode())[:-5], "ended before"),
+    "cut.jsonl.xz": (lzma.compress(jsonl().encode())[:-5], "ended before"),
     "quote.csv": (b'id,text\n1,"never closed\n2,next\n', "line 2 is not valid CSV"),
     "twice.csv": (b"text,text\na,b\n", "two columns"),
     "cut.jsonl.gz": (gzip.compress(jsonl().encode())[:-12], "[Tt]runcated"),
@@ -142,10 +232,25 @@ def test_bad_files_are_named_with_the_cause_and_nothing_else_is_said(tmp_path, c
     assert not capsys.readouterr().err
 
 
-def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("start", "filler"), [('{"text": "', "x"), ("id,text\n1,", "x"), ('id,text\n1,"', "x" * 99 + "\n")]
+)
+def test_a_record_past_the_limit_is_refused_without_reading_on(monkeypatch, start, filler):
     monkeypatch.setattr(records, "MAX_RECORD_CHARS", 300_000)
-    (tmp_path / "a.jsonl").write_text(jsonl(["x" * 2_000_000]))
+    endless = SimpleNamespace(read=lambda size: next(chunks))
+    chunks = iter([(filler * (files.CHUNK // len(filler))).encode()] * 5)
     with pytest.raises(UserError, match="over 300,000 characters"):
+        list(records._stream(endless, "a", start.encode(), ["text"], None, "", True))
+
+
+def test_deep_nesting_within_the_limit_is_read(tmp_path):
+    (tmp_path / "a.json").write_text(f'{{"tree": {"[" * 500}{"]" * 500}, "text": "{DOCS[2]}"}}')
+    assert all_ids(tmp_path) == as_bytes(DOCS[2])
+
+
+def test_a_misnamed_column_is_refused_without_reading_the_whole_file(tmp_path):
+    (tmp_path / "a.jsonl").write_text(jsonl(["a"] * documents.MAX_WITHOUT_COLUMN, key="body") + "{oops")
+    with pytest.raises(UserError, match="line 1 has no column 'text'"):
         load(tmp_path)
 
 

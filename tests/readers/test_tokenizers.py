@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import sentencepiece
 from reading import all_ids, ids_of, llmc, load
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from common.console import UserError
 from data import documents, tokenizer
+from data.chat import byte_tokenizer
 from support import hub_model, prose
 
 AWKWARD = "It's  Їжак's\n\n 12345 🙂 <|endoftext|> </s> 日本語\nnext\tline. " * 20
@@ -73,6 +75,22 @@ def test_ids_of_an_unknown_tokenizer_get_no_bits_per_byte_and_mix_with_no_text(t
     assert not load(path).exact_bytes and load(path, tokenizer="bytes").exact_bytes
     with pytest.raises(UserError, match="tokenizer is unknown"):
         load([path, text_file])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_tokenizer_file_as_windows_saves_it(tmp_path, encoding):
+    definition = byte_tokenizer().backend_tokenizer.to_str(pretty=True)
+    (tmp_path / "clean.json").write_text(definition, "utf-8")
+    (path := tmp_path / "мій токенізатор.json").write_text(definition, encoding, newline="\r\n")
+    tokenizer.load(str(path)).save(tmp_path / "saved")
+    assert tokenizer.load(str(tmp_path / "saved")).identity == tokenizer.load(str(tmp_path / "clean.json")).identity
+    assert Tokenizer.from_file(str(tmp_path / "saved/tokenizer.json")).get_vocab_size() == 258
+
+
+def test_a_tokenizer_that_was_never_downloaded(tmp_path):
+    (tmp_path / "tokenizer.model").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(UserError, match="git lfs pull"):
+        tokenizer.load(str(tmp_path))
 
 
 @pytest.mark.parametrize("content", [None, b"", b"{}", b"not a model"])
