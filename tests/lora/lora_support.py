@@ -4,6 +4,8 @@ import json
 import random
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import torch
 import transformers
 
@@ -16,6 +18,9 @@ SIZES = dict(
     vocab_size=259, hidden_size=24, intermediate_size=41, num_hidden_layers=2, num_attention_heads=4,
     num_key_value_heads=2, initializer_range=0.2, bos_token_id=0, eos_token_id=1,
 )  # fmt: skip
+# Three examples on two ranks, a few tokens at a time: the ranks have unequal work, and A has fewer rows than ranks.
+AWKWARD = dict(batch_size=3, micro_tokens=150, lora_dropout=0.1, lora_rank=1, lr=3e-3, steps=10, samples=1)
+IDLE_RANK = dict(precision="bf16", batch_size=1, steps=3, lora_targets="qkv_proj", tokenizer="bytes", lora_rank=3)
 
 
 def save_model(folder, family="llama", dtype=torch.float32, shard="1GB", tokenizer=True, **options):
@@ -58,6 +63,15 @@ def random_examples(lengths, seed=0):
     return found
 
 
+def save_rows(folder, batch):
+    """In the MLPerf benchmark's layout, where only validation masks the prompt."""
+    folder.mkdir()
+    for split, part in (("train", batch[:-5]), ("validation", batch[-5:])):
+        table = {"input_ids": [e.ids for e in part], "labels": [e.ids if split == "train" else e.labels for e in part]}
+        pyarrow.parquet.write_table(pyarrow.table(table), folder / f"{split}-00000-of-00001.parquet")
+    return str(folder)
+
+
 def padded(batch):
     """transformers' inputs."""
 
@@ -87,6 +101,11 @@ def train(model, data, out_dir, **flags):
     if "epochs" in flags:
         del usual["steps"]
     return train_lora.main(train_lora.Config(model=model, data=data, out_dir=str(out_dir), **usual | flags))
+
+
+def arguments(**flags):
+    flags = dict(preset="smoke", device="cpu", precision="fp32") | flags
+    return [f"--{name}={value}" for name, value in flags.items()]
 
 
 def gap(ours, theirs):

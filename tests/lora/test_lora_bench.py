@@ -1,18 +1,34 @@
 """The benchmark compares like with like."""
 
+import io
 import runpy
+import subprocess
+from contextlib import redirect_stdout
+from types import SimpleNamespace
 
 import pytest
 
 from common.console import UserError
-from support import ROOT, launch
+from support import ROOT
 
 BENCH = runpy.run_path(str(ROOT / "bench/lora.py"))
 
 
-def test_the_accumulating_trainer_does_the_same_work(llama, records):
+def run_here(command, env, **options):
+    """Stands in for `subprocess.run`: starting a contender takes far longer than its four steps."""
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as printed:
+        patch.setattr("sys.argv", command[1:])
+        for name, value in env.items():
+            patch.setenv(name, value)
+        runpy.run_path(command[1], run_name="__main__")
+    return subprocess.CompletedProcess(command, 0, printed.getvalue(), "")
+
+
+def test_the_accumulating_trainer_does_the_same_work(llama, records, monkeypatch, capsys):
     flags = "--preset smoke --device cpu --precision fp32 --steps 4 --activation_checkpointing --peers accumulating"
-    said = launch("bench/lora.py", *flags.split(), "--model", llama, "--data", records).stdout
+    monkeypatch.setitem(BENCH["main"].__globals__, "subprocess", SimpleNamespace(run=run_here))
+    BENCH["main"]([*flags.split(), "--model", llama, "--data", records])
+    said = capsys.readouterr().out
     lines = [line for line in said.splitlines() if line.startswith(("train_lora.py", "Trainer"))]
     ours, theirs = ([float(loss) for loss in line.split()[-2:]] for line in lines)
     assert ours == pytest.approx(theirs, abs=2e-4) and abs(ours[0] - ours[1]) > 0.01

@@ -4,17 +4,16 @@ import json
 import subprocess
 import sys
 
-import pyarrow
-import pyarrow.parquet
 import pytest
-from lora_support import random_examples, save_model, train
+from lora_support import random_examples, save_model, save_rows, train
 
 import train_lora
 from common.console import UserError
 from common.files import lock
+from common.flags import parse
 from common.pretrained import Pretrained
 from data import records as record_files
-from support import curve, launch, rows
+from support import curve, rows
 
 
 def events(path):
@@ -29,28 +28,15 @@ def failed_rules(path, ruleset="5.1.0"):
     return failures
 
 
-def save_rows(folder, batch):
-    """In the benchmark's layout, where only validation masks the prompt."""
-    folder.mkdir()
-    for split, part in (("train", batch[:-5]), ("validation", batch[-5:])):
-        table = {"input_ids": [e.ids for e in part], "labels": [e.ids if split == "train" else e.labels for e in part]}
-        pyarrow.parquet.write_table(pyarrow.table(table), folder / f"{split}-00000-of-00001.parquet")
-    return str(folder)
-
-
 @pytest.fixture(scope="module")
 def packed(tmp_path_factory):
     return save_rows(tmp_path_factory.mktemp("benchmark") / "rows", random_examples([16] * 45))
 
 
-def test_a_small_runs_log_is_true_and_fails_only_on_the_target(packed, tmp_path):
-    model, log, run = save_model(tmp_path / "base", tokenizer=False), tmp_path / "result_0.txt", tmp_path / "run"
-    flags = "--preset mlperf --device cpu --precision fp32 --steps 25 --val_every 5 --micro_tokens 32 --log_every 1"
-    done = launch(
-        "train_lora.py", *flags.split(), "--model", model, "--data", packed, "--mllog", log, "--out_dir", run, ranks=2
-    )
-    assert "no result of the closed division, whose rules fix another --model, --val_every, --val_from\n" in done.stderr
-    assert "training set (3,901 rows, not 40), validation set (173 rows, not 5)\n" in done.stderr
+def test_a_small_runs_log_is_true_and_fails_only_on_the_target(two_ranks):
+    log, run, said = two_ranks / "result_0.txt", two_ranks / "mlperf", (two_ranks / "stderr").read_text()
+    assert "no result of the closed division, whose rules fix another --model, --val_every, --val_from\n" in said
+    assert "training set (3,901 rows, not 40), validation set (173 rows, not 5)\n" in said
     for ruleset in ("5.1.0", "6.0.0"):
         (failure,) = failed_rules(log, ruleset)
         assert "eval_accuracy" in failure and "0.925" in failure
@@ -155,8 +141,12 @@ def test_a_missing_logger_is_named(llama, packed, tmp_path, monkeypatch):
         train(llama, [packed], tmp_path, mllog=str(tmp_path / "log.txt"))
 
 
-def test_the_dry_run_counts_llama_2_70b_with_no_account(tmp_path):
-    said = launch("train_lora.py", "--preset=mlperf", "--dry_run", cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"}).stdout
+def test_the_dry_run_counts_llama_2_70b_with_no_account(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("socket.socket", pytest.fail)
+    monkeypatch.setattr(train_lora, "Pretrained", pytest.fail)
+    train_lora.main(parse(train_lora.Config, argv=["--preset=mlperf", "--dry_run"]))
+    said = capsys.readouterr().out
     assert "68,976,648,192 frozen parameters and 44,564,480 in adapters" in said
     line = next(line for line in said.splitlines() if "on 8 ranks" in line)
     assert "weights 17.24" in line and "block inputs 10.74" in line and not list(tmp_path.iterdir())

@@ -51,6 +51,7 @@ def test_bad_flags(llama, refused, flags, message):
         (dict(quantization_config={"bits": 4}), "is quantized"),
         (dict(rope_scaling={"type": "yarn", "factor": 4}), "RoPE type is yarn"),
         (dict(rope_scaling={"rope_type": "llama3"}), "lacks 'original_max_position_embeddings'"),
+        (dict(model_type="gpt2"), "has the architecture 'gpt2'; name a llama, mistral or qwen2 model"),
         (dict(hidden_act="gelu"), "hidden_act is gelu"),
         (dict(num_key_value_heads=3), "sizes do not fit"),
         (dict(drop=["hidden_size"]), "lacks 'hidden_size'"),
@@ -99,12 +100,6 @@ def test_bad_data_and_a_model_too_large_are_refused_before_any_weight_is_asked_f
     refused(base, "nothing to learn from", seq_len=8)
     edit_json(base / "config.json", intermediate_size=10**12)
     refused(base, "the weights need .* GB on a device with")
-
-
-def test_an_unsupported_architecture_on_the_command_line(records, tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
-    message = refusal("train_lora.py", "--model", tmp_path, "--data", records, cwd=tmp_path)
-    assert "has the architecture 'gpt2'; name a llama, mistral or qwen2 model" in message
 
 
 class GatedHub(http.server.BaseHTTPRequestHandler):

@@ -11,7 +11,7 @@ import peft
 import pytest
 import torch
 import transformers
-from lora_support import alpaca, edit_json, gap, padded, save_model, train, write_records
+from lora_support import AWKWARD, IDLE_RANK, alpaca, arguments, edit_json, gap, padded, save_model, train, write_records
 from safetensors.torch import load_file, save_file
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -22,13 +22,6 @@ from data import examples
 from support import command, curve, hub_model, launch, rows
 
 SCRIPT = "train_lora.py"
-# Three examples on two ranks, a few tokens at a time: the ranks have unequal work, and A has fewer rows than ranks.
-AWKWARD = dict(batch_size=3, micro_tokens=150, lora_dropout=0.1, lora_rank=1, lr=3e-3, steps=10, samples=1)
-
-
-def arguments(**flags):
-    flags = dict(preset="smoke", device="cpu", precision="fp32") | flags
-    return [f"--{name}={value}" for name, value in flags.items()]
 
 
 def load_base(folder):
@@ -95,35 +88,29 @@ def test_packing_changes_no_loss(unbroken, llama, records, tmp_path, flags):
         assert curve(run, key) == pytest.approx(curve(unbroken, key), abs=1e-5)
 
 
-def test_two_fsdp_ranks_match_one_process(unbroken, llama, records, tmp_path):
-    flags = arguments(model=llama, data=records, out_dir=tmp_path, fsdp=True, activation_checkpointing=True, **AWKWARD)
-    said = launch(SCRIPT, *flags, "--merge", ranks=2).stdout
+def test_two_fsdp_ranks_match_one_process(unbroken, two_ranks):
+    sharded = two_ranks / "fsdp"
     for key in ("loss", "grad_norm", "val_loss"):
-        assert curve(tmp_path, key) == pytest.approx(curve(unbroken, key), abs=1e-5)
-    read, whole = (int(n.replace(",", "")) for n in re.search(r"weights: read (\S+) of (\S+)", said).groups())
+        assert curve(sharded, key) == pytest.approx(curve(unbroken, key), abs=1e-5)
+    logs = [(run / "log.txt").read_text() for run in (sharded, unbroken)]
+    read, whole = (int(n.replace(",", "")) for n in re.search(r"weights: read (\S+) of (\S+)", logs[0]).groups())
     assert 0.5 <= read / whole < 0.52
-    torch.testing.assert_close(adapter(tmp_path), adapter(unbroken), atol=1e-4, rtol=0)
-    merged = [load_base(run / "export/merged").state_dict() for run in (tmp_path, unbroken)]
+    torch.testing.assert_close(adapter(sharded), adapter(unbroken), atol=1e-4, rtol=0)
+    merged = [load_base(run / "export/merged").state_dict() for run in (sharded, unbroken)]
     torch.testing.assert_close(*merged, atol=1e-3, rtol=0)
-    samples = [re.findall(r"sample \w+: .*\n.*", (run / "log.txt").read_text()) for run in (tmp_path, unbroken)]
+    samples = [re.findall(r"sample \w+: .*\n.*", log) for log in logs]
     assert samples[0] == samples[1] and len(samples[0]) == 2
 
 
-def test_a_run_moves_between_one_process_fsdp_and_plain_ranks(unbroken, llama, records, tmp_path):
-    flags = arguments(model=llama, data=records, out_dir=tmp_path, **AWKWARD)
-    train(llama, [records], tmp_path, stop_at=2, **AWKWARD)
-    launch(SCRIPT, *flags, "--fsdp", "--stop_at=5", ranks=2)
-    launch(SCRIPT, *flags, "--stop_at=8", ranks=2)
-    train(llama, [records], tmp_path, **AWKWARD)
-    assert curve(tmp_path) == pytest.approx(curve(unbroken), abs=1e-5)
+def test_a_run_moves_between_one_process_fsdp_and_plain_ranks(unbroken, two_ranks):
+    assert curve(two_ranks / "relay") == pytest.approx(curve(unbroken), abs=1e-5)
+    resumes = json.loads((two_ranks / "relay/config.json").read_text())["resumes"]
+    assert [resume["ranks"] for resume in resumes] == [2, 2, 1]
 
 
-def test_bf16_fsdp_with_tied_weights_and_an_idle_rank(records, tmp_path):
-    model = save_model(tmp_path / "base", "qwen2", tie_word_embeddings=True, tokenizer=False)
-    flags = dict(precision="bf16", batch_size=1, steps=3, lora_targets="qkv_proj", tokenizer="bytes", lora_rank=3)
-    alone = train(model, [records], tmp_path / "alone", **flags)
-    launch(SCRIPT, *arguments(model=model, data=records, out_dir=tmp_path / "two", fsdp=True, **flags), ranks=2)
-    assert curve(tmp_path / "two", "grad_norm") == pytest.approx(curve(alone, "grad_norm"), rel=1e-3)
+def test_bf16_fsdp_with_tied_weights_and_an_idle_rank(two_ranks, records, tmp_path):
+    alone = train(str(two_ranks / "tied"), [records], tmp_path, **IDLE_RANK)
+    assert curve(two_ranks / "idle", "grad_norm") == pytest.approx(curve(alone, "grad_norm"), rel=1e-3)
 
 
 def test_sigterm_saves_and_the_resume_is_exact(llama, records, tmp_path):
@@ -144,15 +131,17 @@ def test_sigterm_saves_and_the_resume_is_exact(llama, records, tmp_path):
     torch.testing.assert_close(adapter(run), adapter(whole), atol=0, rtol=0)
 
 
-def test_compiled_blocks_give_the_same_losses(unbroken, llama, records, tmp_path, monkeypatch):
+def test_compiled_blocks_give_the_same_losses(llama, records, tmp_path, monkeypatch):
     """Traced forward and backward, for all lengths, before the clock starts. Inductor would take a minute more."""
+    flags = AWKWARD | dict(lora_targets=("q_proj", "down_proj"))  # each adapter takes seconds to trace
+    eager = train(llama, [records], tmp_path / "eager", **flags)
     real, graphs = torch.compile, CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", lambda part, **options: real(part, backend=graphs, fullgraph=True, **options))
     monkeypatch.setattr("common.devices.Machine.should_compile", lambda *_: True)
     loop, counts = train_lora.train, []
     monkeypatch.setattr(train_lora, "train", lambda *parts: (counts.append(graphs.frame_count), loop(*parts)))
-    run = train(llama, [records], tmp_path, activation_checkpointing=True, **AWKWARD)
-    assert curve(run) == pytest.approx(curve(unbroken), abs=1e-5) and 0 < counts[0] == graphs.frame_count
+    run = train(llama, [records], tmp_path / "compiled", activation_checkpointing=True, **flags)
+    assert curve(run) == pytest.approx(curve(eager), abs=1e-5) and 0 < counts[0] == graphs.frame_count
 
 
 def test_fp16_skips_overflows_and_learns(llama, records, tmp_path):
