@@ -50,7 +50,7 @@ def load_run(run: RunFolder, device: str) -> Trained:
     need(f"a run of {run.script_name}", "torch")
     from tools._torch_model import LoraRun, TorchRun
 
-    return (LoraRun if "lora_rank" in run.flags else TorchRun)(run, device)
+    return (LoraRun if run.is_lora else TorchRun)(run, device)
 
 
 def load(flags: ModelFlags) -> Trained:

@@ -96,9 +96,8 @@ class JaxFunction:
     """A Flax model as a compiled function of its weights, which go by names like `blocks.wq`."""
 
     def __init__(self, script: Any, config: Any, context: int) -> None:
-        import jax
-        from flax import nnx
-
+        # An import statement would make transformers demand JAX of every export.
+        jax, nnx = importlib.import_module("jax"), importlib.import_module("flax.nnx")
         self.model = nnx.eval_shape(lambda: script.build_model(config))  # without its weights
         graph, state = nnx.split(self.model)
         self.like = nnx.to_pure_dict(state)

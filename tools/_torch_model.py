@@ -22,6 +22,7 @@ from tools._trained import RunFolder, Trained, speech_refusal
 class TorchModel(Trained):
     module: Any
     device: torch.device
+    original_tokenizer: Any = None  # transformers' tokenizer, for a model that came with one
     _seen: list[int]  # the ids whose keys and values are in `_cache`
     _cache: Any = None
 
@@ -55,7 +56,7 @@ class TorchModel(Trained):
     def adopt_tokenizer(self, theirs: Any, name: str) -> None:
         markers = {"bos_token": theirs.bos_token, "eos_token": theirs.eos_token}
         self.tokenizer = tokenizers.HuggingFace(name, theirs.backend_tokenizer.to_str().encode(), markers)
-        self.chat = theirs if theirs.chat_template else None
+        self.original_tokenizer, self.chat = theirs, theirs if theirs.chat_template else None
 
     @property
     def stop_ids(self) -> list[int]:

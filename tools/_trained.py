@@ -61,6 +61,10 @@ class RunFolder:
         return bool(re.search(r"^(import|from) (jax|flax)\b", self.files[self.script_name], re.MULTILINE))
 
     @property
+    def is_lora(self) -> bool:
+        return "lora_rank" in self.flags and "def find_base(" in self.files[self.script_name]
+
+    @property
     def context(self) -> int:
         if not (name := next((name for name in CONTEXT_FLAGS if self.flags.get(name)), None)):
             raise UserError(f"{self.path} does not state its context; call that flag {' or '.join(CONTEXT_FLAGS)}")
@@ -120,6 +124,13 @@ class Trained:
     def next_logits(self, ids: list[int]) -> np.ndarray:
         """Of the token after the last `context` of these."""
         return self.logits(np.array([ids[-self.context :]]))[0, -1]
+
+    def check_length(self, length: int) -> None:
+        """A table of positions ends where the context does."""
+        try:
+            self.logits(np.zeros((1, length), np.int64))
+        except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
+            raise UserError(f"the model cannot take {length:,} tokens ({reason(error)}); lower --seq_len") from error
 
     def text_tokenizer(self) -> Tokenizer:
         if not self.tokenizer:
