@@ -12,6 +12,7 @@ trainsheet new SCRIPT FOLDER           copy a script, with common/ and data/, in
 """
 # A missing module, and the extra that installs it.
 EXTRAS = {"torch": "torch", "jax": "jax", "flax": "jax", "optax": "jax", "orbax": "jax", "transformers": "lora"}
+EXTRAS |= dict.fromkeys(("soundfile", "soxr", "jiwer", "threadpoolctl"), "speech")
 
 
 def scripts() -> dict[str, Path]:

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import shlex
 import sys
 import warnings
 from collections.abc import Callable
@@ -20,10 +22,15 @@ SHOWN = {  # what a console line has of a row, in order
     "epoch": "epoch {:.2f}",
     "tokens_per_s": "{:,.0f} tok/s",
     "mfu": "mfu {:.1%}",
+    "audio_s_per_s": "{:,.1f} audio s/s",
+    "padding": "padding {:.0%}",
+    "data_wait_s": "wait {:.2f}s",
+    "skipped_clips": "skipped {}",
     "val_loss": "val_loss {:.4f}",
     "val_bpb": "val_bpb {:.4f}",
     "val_wer": "val_wer {:.4f}",
     "val_cer": "val_cer {:.4f}",
+    "val_blank_share": "blank {:.0%}",
 }
 
 
@@ -73,7 +80,7 @@ def draw_losses(rows: list[Row], title: str, path: Path) -> None:
 
 
 class Trackers:
-    """Weights & Biases and TensorBoard. One that fails is dropped with a warning."""
+    """Weights & Biases, TensorBoard and, for a script that has the flag, trackio. One that fails is dropped with a warning."""
 
     def __init__(self, flags: RunFlags, folder: Path, record: dict[str, Any], step: int) -> None:
         self.live: dict[str, tuple[Callable[[Row], object], Callable[[], object]]] = {}
@@ -107,8 +114,20 @@ class Trackers:
 
             self.live["tensorboard"] = log, writer.close
 
-        for name, start in (("wandb", start_wandb), ("tensorboard", start_tensorboard)):
-            if getattr(flags, name):
+        def start_trackio() -> None:
+            project, place = vars(flags)["trackio"], str(folder.resolve() / "trackio")
+            os.environ["TRACKIO_DIR"] = place  # read at import
+            import trackio
+
+            def log(row: Row) -> None:
+                trackio.log({k: v for k, v in row.items() if k != "step" and isinstance(v, int | float)}, row["step"])
+
+            trackio.init(project=project, name=folder.name, resume="allow", config=record["flags"])
+            self.live["trackio"] = log, trackio.finish
+            say(f"dashboard: TRACKIO_DIR={shlex.quote(place)} trackio show --project {shlex.quote(project)}")
+
+        for name, start in (("wandb", start_wandb), ("tensorboard", start_tensorboard), ("trackio", start_trackio)):
+            if getattr(flags, name, None):
                 self._attempt(name, start)
 
     def _attempt(self, name: str, action: Callable[..., object], *arguments: Row) -> None:
