@@ -2836,6 +2836,9 @@ def start_coord_check(model: Dragon, batches: Batches, machine: Machine) -> Coor
     run: dict[str, Any] = {"d_model": cfg.d_model, "n_layers": cfg.n_layers, "batch_size": cfg.batch_tokens}
     run |= {"lr": cfg.learning_rate, "head_dim": cfg.head_dim, "base_width": cfg.base_width}
     run |= {"parametrization": cfg.parametrization, "optim": cfg.optim, "model": cfg.layers_config + "+moe" * cfg.moe}
+    pattern = cfg.layers_config[: (2 * cfg.layers_config).index(cfg.layers_config, 1)]  # "lrd" of "lrdlrd"
+    run |= {"family": pattern + "+moe" * cfg.moe, "branch": residual_factors(cfg)[0]}
+    run |= {"base_depth": cfg.base_depth if cfg.use_completed_p else None}
     blocks = {f"blocks.{i}": block for i, block in enumerate(model.blocks)}
     return CoordCheck(cfg, machine, model, matrices, blocks, probe, run, cfg.run_name)
 

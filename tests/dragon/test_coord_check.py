@@ -8,7 +8,7 @@ from dragon_support import SHORT, train, weights
 from torch import nn
 
 import train_dragon as dragon
-from common import coord_check
+from common import coord_verdict
 from common.console import UserError
 from common.coord_check import CoordCheck, CoordCheckFlags
 from common.metrics import read_rows
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("no_plots")
 @pytest.fixture
 def sweep(tmp_path, text_file, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(coord_check, "_draw", lambda *args: None)
+    monkeypatch.setattr(coord_verdict, "_draw", lambda *args: None)
 
     def run(flags):
         for width in (64, 128, 256):
@@ -92,7 +92,7 @@ def record(folder, width, rate, label="mlp", **more):
 
 
 def test_set_ups_are_judged_apart_reruns_replace_and_torn_lines_are_skipped(tmp_path, monkeypatch):
-    monkeypatch.setattr(coord_check, "_draw", lambda *args: None)
+    monkeypatch.setattr(coord_verdict, "_draw", lambda *args: None)
     record(tmp_path, 8, 1 / 8), record(tmp_path, 32, 5.0)
     (tmp_path / "delta_w_torn.jsonl").write_text('{"step": 1}\n{"step": 1, "d_mo')
     assert record(tmp_path, 32, 1 / 32)["pass"] is True
@@ -104,7 +104,7 @@ def test_set_ups_are_judged_apart_reruns_replace_and_torn_lines_are_skipped(tmp_
 
 
 def test_runs_that_differ_in_more_than_the_width_are_named(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(coord_check, "_draw", lambda *args: None)
+    monkeypatch.setattr(coord_verdict, "_draw", lambda *args: None)
     record(tmp_path, 8, 1.0, lr=0.1), record(tmp_path, 16, 1.0, lr=0.1), record(tmp_path, 8, 1.0, "other", lr=0.3)
     assert capsys.readouterr().err == ""
     record(tmp_path, 32, 1.0, lr=0.2)
