@@ -39,6 +39,8 @@ class CoordCheckFlags(RunFlags):
     """The folder that those runs share; it gets coord_check.png and coord_check.json."""
     coord_check_steps: str = "1,2,5,10"
     """The updates to record, counted from 1."""
+    coord_check_verdict: bool = True
+    """Judge and draw the folder after recording. A sweep does that once, at its end."""
 
     def recorded_steps(self) -> list[int]:
         words = self.coord_check_steps.replace(",", " ").split()
@@ -55,7 +57,7 @@ class CoordCheckFlags(RunFlags):
             self.idle("val_every save_every keep_last keep_every stop_at", "in a coord check")
             self.stop_at = self.recorded_steps()[-1]
         else:
-            self.idle("coord_check_sweep_dir coord_check_steps", "without --coord_check")
+            self.idle("coord_check_sweep_dir coord_check_steps coord_check_verdict", "without --coord_check")
 
 
 def _whole(x: Tensor) -> Tensor:
@@ -97,6 +99,7 @@ class CoordCheck:
     ) -> None:
         self.world, self.matrices, self.blocks, self.probe = world, matrices, blocks, probe
         self.folder, self.steps = Path(flags.coord_check_sweep_dir).expanduser(), flags.recorded_steps()
+        self.judges = flags.coord_check_verdict
         self.weights = {name: model.get_parameter(name) for name in matrices}
         run_id = run_id or "{parametrization}_{optim}_{model}_d{d_model}_l{n_layers}".format(**run) + f"_s{flags.seed}"
         self.run = run | {"run_id": re.sub(r"[^\w.+-]+", "_", run_id), "iterations": flags.steps}
@@ -158,4 +161,5 @@ class CoordCheck:
             for kind, rows in self.rows.items():
                 with replacing(self.folder / f"{kind}_{self.run['run_id']}.jsonl") as file:
                     file.writelines(json.dumps(row).encode() + b"\n" for row in rows)
-            report(self.folder)
+            if self.judges:
+                report(self.folder)

@@ -80,7 +80,7 @@ def draw_losses(rows: list[Row], title: str, path: Path) -> None:
 
 
 class Trackers:
-    """Weights & Biases, TensorBoard and, for a script that has the flag, trackio. One that fails is dropped with a warning."""
+    """Weights & Biases, TensorBoard and trackio (a script's own flag). One that fails is dropped with a warning."""
 
     def __init__(self, flags: RunFlags, folder: Path, record: dict[str, Any], step: int) -> None:
         self.live: dict[str, tuple[Callable[[Row], object], Callable[[], object]]] = {}

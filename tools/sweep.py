@@ -172,7 +172,13 @@ def report_coord_check(folder: Path, record: Record, target: Path) -> bool:
 
 
 def run_sweep(
-    config: Config, folder: Path, record: Record, commands: dict[str, list[str]], device: str, held: IO[bytes]
+    config: Config,
+    folder: Path,
+    record: Record,
+    commands: dict[str, list[str]],
+    device: str,
+    checking: bool,
+    held: IO[bytes],
 ) -> None:
     free = pool.slots(config.jobs, config.ranks, len(commands), device)
     say(
@@ -180,7 +186,7 @@ def run_sweep(
     )
     for i, (name, status, output) in enumerate(pool.run_all(commands, free, folder / "logs", held), 1):
         run = record["runs"][name]
-        run["status"], message = outcome(status, output, "--coord_check" in record["setup"])
+        run["status"], message = outcome(status, output, checking)
         write_json(folder / "sweep.json", record)
         if not message and (figure := final(folder / name, config.metric)) is not None:
             message = f"{config.metric} {figure:.4f}"
@@ -213,10 +219,9 @@ def main(config: Config, script_words: list[str]) -> None:
     wanted = {grid.folder_name(point): point for point in grid.points(axes)}
     commands = {}
     for name, point in wanted.items():
-        places = [
-            f"--out_dir={folder / name}",
-            *[f"--coord_check_sweep_dir={folder / name / 'coord_check'}"] * checking,
-        ]
+        places = [f"--out_dir={folder / name}"]
+        if checking:
+            places += [f"--coord_check_sweep_dir={folder / name / 'coord_check'}", "--no_coord_check_verdict"]
         places += [f"--remote={shared['remote'][-1].rstrip('/')}/{name}"] if shared.get("remote") else []
         commands[name] = [*python, str(script), *script_words, *grid.arguments(point), *places]
     if config.dry_run:
@@ -240,7 +245,7 @@ def main(config: Config, script_words: list[str]) -> None:
         if stale := sum(run["code"] != code for run in record["runs"].values()):
             warn(f"{stale} run(s) here were made by earlier code; to make them again, choose another --out_dir")
         write_json(folder / "sweep.json", record)
-        run_sweep(config, folder, record, commands, "".join(shared.get("device", ["auto"])), held)
+        run_sweep(config, folder, record, commands, "".join(shared.get("device", ["auto"])), checking, held)
 
         statuses = [record["runs"][name]["status"] for name in wanted]
         if set(statuses) == {"failed"}:
