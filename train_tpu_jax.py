@@ -857,7 +857,8 @@ def main(config: Config) -> Path | None:
     if not c.typed("preset"):
         say(f"preset: {c.preset}, for {'a CPU' if c.preset == 'cpu' else 'a TPU'} (--preset changes it)")
     warn_of_idle_flags(c)
-    bucket_url(c.out_dir)
+    if bucket_url(c.out_dir) and c.remote:
+        raise UserError("--out_dir is in a store already, and --remote mirrors a folder on a disk; keep one")
     joining = dict(coordinator=c.coordinator_address, processes=c.num_processes, process=c.process_id)
     with Pod(c, **joining, topology=c.topology, log_memory=c.log_memory_usage) as pod:  # type: ignore[arg-type]
         if c.topology and not c.data:  # a question about memory alone

@@ -9,7 +9,9 @@ import shlex
 import shutil
 import sys
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -124,7 +126,8 @@ class Machine(World):
                 f"{self.name} ran out of memory; lower the micro-batch or checkpoint activations (see --help)"
             )
         if self.size > 1 and kind is None:
-            self.highest(0)
+            with self.patiently():  # rank 0 may still be uploading
+                self.highest(0)
             dist.destroy_process_group()
 
     def _insist_on_determinism(self) -> None:
@@ -149,6 +152,24 @@ class Machine(World):
         value = torch.tensor(number)
         dist.all_reduce(value, dist.ReduceOp.MAX, group=self._channels[0])
         return int(value)
+
+    def line(self, ranks: list[int]) -> Callable[[Any, int], Any]:
+        group = dist.new_group(ranks, backend="gloo")
+
+        def broadcast(value: Any, source: int) -> Any:
+            dist.broadcast_object_list(box := [value], source, group)
+            return box[0]
+
+        return broadcast
+
+    @contextmanager
+    def patiently(self) -> Iterator[None]:
+        channels = self._channels if self.size > 1 else []
+        for channel in channels:
+            channel.set_timeout(timedelta(days=2))
+        yield
+        for channel in channels:
+            channel.set_timeout(dist.constants.default_pg_timeout)
 
     def sum(self, values: Tensor) -> Tensor:
         """Over the ranks, in place. `values` is on the CPU or on this rank's device."""

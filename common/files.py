@@ -52,11 +52,13 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, parents: bool = False) -> Iterator[IO[bytes]]:
     """Write `path` whole or not at all."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         with writing(path):
+            if parents:
+                path.parent.mkdir(parents=True, exist_ok=True)
             with draft.open("wb") as file:
                 yield file
             sync(draft)

@@ -19,6 +19,7 @@ from decimal import Decimal, InvalidOperation
 from typing import Any, ClassVar, Literal, NoReturn, TypeVar, get_args, get_origin, get_type_hints
 
 from common.console import UserError, is_speaker, leave, warn
+from common.remote import Store
 
 WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -99,6 +100,11 @@ class RunFlags(Flags):
     """Keep this many of the newest checkpoints."""
     keep_every: int = 0
     """Also keep each saved checkpoint whose step is a multiple of this."""
+    remote: str | None = None
+    """Mirror the run folder to this URL (s3://BUCKET/NAME, any fsspec store, or a path) in the background. With the
+    same command, a new machine resumes from it."""
+    remote_wait: float = 300.0
+    """Seconds that the start and the end of a run wait for a --remote that is out of reach. Training never waits."""
     wandb: bool = False
     """Mirror the metrics to Weights & Biases."""
     wandb_project: str = "trainsheet"
@@ -128,6 +134,11 @@ class RunFlags(Flags):
         self.require("seed", lambda n: 0 <= n < 2**63, "from 0 to 2^63 - 1")
         if not self.save_every:
             self.idle("keep_every", "with --save_every 0")
+        self.require("remote_wait", lambda x: x >= 0, "0 or more")
+        if self.remote is None:
+            self.idle("remote_wait", "without --remote")
+        else:
+            Store(self.remote)  # checks the URL and that its driver is installed, and connects to nothing
         if not self.wandb:
             self.idle("wandb_project wandb_entity wandb_name", "without --wandb")
         if self.stop_at is not None and self.stop_at > self.steps:

@@ -1,7 +1,9 @@
 """Claiming a run folder: its lock, config.json and source/, and the rule that two runs never mix."""
 
 import json
+import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -17,9 +19,13 @@ from common.flags import RunFlags
 
 FORMAT = 1
 OURS = ("source", "checkpoints", "metrics.jsonl", "loss.png", "export", "tokenizer")
+RECORD_FILES = ("config.json", "metrics.jsonl", "inspect.jsonl", "log.txt", "loss.png")
+RESULTS = ("export", "tensorboard", "profile")  # worth a copy, but a resume does without them
 # Flags that say how a launch is carried out, not what it computes. A change is recorded without a warning.
 CASUAL = {"out_dir", "stop_at", "log_every", "val_every", "save_every", "keep_last", "keep_every", "tensorboard"}
 CASUAL |= {"wandb", "wandb_project", "wandb_entity", "wandb_name", "peak_tflops", "save_minutes", "profile_steps"}
+CASUAL |= {"remote", "remote_wait", "s3_bucket", "trackio", "workers", "data_timeout", "cache_dir", "keep_best"}
+CASUAL |= {"hub_repo", "hub_path", "audio_previews"}
 CASUAL |= {"log_memory_usage", "preprocessing_num_workers", "coordinator_address", "num_processes", "process_id"}
 
 
@@ -30,6 +36,20 @@ def public(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [public(item) for item in value]
     return redact(str(value)) if isinstance(value, str | Path) else value
+
+
+def in_record(name: str) -> bool:
+    """Does a resume read or add to this file or folder of a run? A user's own files there are never sent anywhere."""
+    return name in RECORD_FILES or bool(re.fullmatch(r"tokenizer|source(\.\d+)?", name))
+
+
+def record_files(folder: Path, results: bool = False) -> list[str]:
+    """Relative names, with config.json first: a folder that lacks it is taken for another program's."""
+    tops = [path for path in folder.iterdir() if in_record(path.name) or (results and path.name in RESULTS)]
+    found = [Path(root, name) for top in tops for root, _, names in os.walk(top) for name in names]
+    names = [path.relative_to(folder).as_posix() for path in [*filter(Path.is_file, tops), *found]]
+    names = [name for name in names if "/." not in name and "__pycache__" not in name]
+    return sorted(names, key=lambda name: (name != "config.json", name))
 
 
 def _git_commit(folder: Path) -> str | None:
@@ -61,9 +81,40 @@ def claim(flags: RunFlags, script: Path) -> tuple[Path, IO[bytes]]:
                 if flags.out_dir:
                     raise
                 folder = Path(f"{dated}-{uuid.uuid4().hex[:4]}")
+    return folder, hold(folder)
+
+
+def hold(folder: Path) -> IO[bytes]:
+    """Lock a run folder, and clear away what a killed holder left half-written."""
     if not (held := lock(folder / ".lock", wait=False)):
         raise UserError(f"{folder} is in use by another process; stop that one or choose another --out_dir")
-    return folder, held
+    for leftover in folder.glob(".step_*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+    for pattern in (f".{name}.*.tmp" for name in RECORD_FILES):
+        for leftover in folder.glob(pattern):
+            leftover.unlink()
+    return held
+
+
+def parse_config(text: bytes, place: str) -> dict[str, Any]:
+    try:
+        config = json.loads(text)
+        if config["format"] > FORMAT:
+            raise UserError(f"{place} has format {config['format']}, and this code reads up to {FORMAT}; upgrade it")
+        kinds = dict(script=str, run_id=str, flags=dict, identity=dict, source=dict, resumes=list)
+        if all(isinstance(config[key], kind) for key, kind in kinds.items()):
+            return config
+    except (ValueError, KeyError, TypeError, RecursionError):
+        pass
+    raise UserError(f"{place} is damaged or belongs to another program; restore it or choose another folder")
+
+
+def check_identity(old: dict[str, Any], script: Path, identity: dict[str, Any], place: object, flag: str) -> None:
+    was, now = old["identity"].keys(), identity.keys()
+    if old["script"] != script.name and not (was <= now or now <= was):  # a renamed copy of a script may resume
+        raise UserError(f"{place} holds a run of {old['script']}; choose another {flag}")
+    if different := _differences(old["identity"], public(identity)):
+        raise UserError(f"{place} holds another run: {_listing(different)}; undo that or choose another {flag}")
 
 
 def check_same_run(folder: Path, script: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
@@ -74,12 +125,8 @@ def check_same_run(folder: Path, script: Path, identity: dict[str, Any]) -> dict
                 f"{folder} has {foreign[0]} but no config.json, so it is not a run; choose another --out_dir"
             )
         return None
-    old = read_json(folder / "config.json", FORMAT)
-    was, now = old["identity"].keys(), identity.keys()
-    if old["script"] != script.name and not (was <= now or now <= was):  # a renamed copy of a script may resume
-        raise UserError(f"{folder} holds a run of {old['script']}; choose another --out_dir")
-    if different := _differences(old["identity"], public(identity)):
-        raise UserError(f"{folder} holds another run: {_listing(different)}; undo that or choose another --out_dir")
+    old = parse_config(json.dumps(read_json(folder / "config.json", FORMAT)).encode(), str(folder / "config.json"))
+    check_identity(old, script, identity, folder, "--out_dir")
     return old
 
 

@@ -17,11 +17,11 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
 
-from common.bucket import ADVICE, storing
 from common.checkpoints import FORMAT, KEEP, MANIFEST, Checkpoints
 from common.console import UserError, reason, say, warn
 from common.files import digest
 from common.jax_feed import Feed
+from common.remote import ADVICE, storing
 from common.world import World
 
 SAVE_TIMEOUT_S = 3600

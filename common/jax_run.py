@@ -4,20 +4,22 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 from etils import epath
 
-from common import folder
-from common.bucket import Bucket, TakenOver
+from common import checkpoints, folder
 from common.console import UserError, reason, warn
+from common.files import cache_dir, digest
 from common.flags import RunFlags
 from common.jax_checkpoints import JaxState, OrbaxCheckpoints, load_newest, named_by
 from common.jax_feed import Batch
-from common.run import Run
+from common.mirror import Mirror, TakenOver
+from common.remote import Store
+from common.run import BRIEF_WAIT_S, Run
 from common.world import World
 
 TRACES_KEPT = 3
@@ -42,34 +44,45 @@ class PodRun(Run):
     ) -> None:
         super().__init__(flags, world, script, identity)
         self.url, self.saving, self.saving_optional = bucket_url(flags.out_dir), True, saving_optional
-        self.bucket: Bucket | None = None  # on rank 0
+        self.bucket: Mirror | None = None  # on rank 0. It carries the record alone: Orbax writes the checkpoints
         self._last_save = time.monotonic()
 
     @property
     def place(self) -> str:
         return self.url or str(self.dir)
 
-    def _claim(self) -> tuple[Path, Any]:
+    def _claim(self) -> Path:
         if not self.url:
             return super()._claim()
-        with ExitStack() as held:
-            self.bucket = held.enter_context(Bucket(self.url))
-            path, lock = folder.claim(replace(self.flags, out_dir=str(self.bucket.local)), self.script)
-            held.enter_context(lock)
-            return path, held.pop_all()
+        url, local = self.url, cache_dir("runs", digest(self.url)[:12], self.url.rpartition("/")[2])
+        self._cleanup.enter_context(folder.hold(local))
+        check = partial(folder.check_identity, script=self.script, identity=self.identity, place=url, flag="--out_dir")
+        self.bucket = Mirror(Store(url, flag="--out_dir"), local, check)
+        self._cleanup.callback(self.bucket.close)
+        self.bucket.connect()
+        self.bucket.store.patience_s = BRIEF_WAIT_S
+        for stale in local.glob("[!.]*"):
+            shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+        self.bucket.fetch_record()
+        return local
+
+    def _find_checkpoint(self) -> None:
+        """Bring the mirror's newest, if it is later than the folder's. Loading them tells which are sound."""
+        steps = [step for step, _ in checkpoints.listed(self.dir / "checkpoints")]
+        self.world.first(lambda: self._choose(max(steps, default=-1)) if self.flags.remote else None)
 
     def _send(self) -> None:
         """Logs that cannot be sent now go with the next save. They are no reason to do without a checkpoint."""
         try:
             if self.bucket:
-                self.bucket.send()
+                self.bucket.send_record()
         except TakenOver:
             raise
         except UserError as error:
             warn(f"the latest logs are in {self.dir} only: {error}")
 
     def _open_checkpoints(self) -> None:
-        self.world.first(lambda: self.bucket.send() if self.bucket else None)
+        self.world.first(lambda: self.bucket.send_record() if self.bucket else None)
         root = epath.Path(self.url.removeprefix("file://") if self.url else self.dir.resolve())
 
         def sees_the_run() -> bool:

@@ -15,20 +15,24 @@ import signal
 import textwrap
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from common import checkpoints, console, folder
 from common.checkpoints import Checkpoints, State
 from common.console import Diverged, Interrupted, Stop, UserError, say, warn
+from common.disks import Disks
 from common.files import read_json
 from common.flags import RunFlags
 from common.metrics import Metrics, describe, duration
+from common.mirror import Mirror
+from common.remote import Store, Unreachable
 from common.world import World
 
 SAVE_FAILED = 1000  # above every signal's number
+BRIEF_WAIT_S = 10  # for a store out of reach, where a run can do without it or must be gone soon
 
 
 def show_flags(flags: RunFlags) -> None:
@@ -47,6 +51,7 @@ class Run:
 
     def __init__(self, flags: RunFlags, world: World, script: str, identity: dict[str, Any]) -> None:
         self.flags, self.world, self.script, self.identity = flags, world, Path(script).resolve(), identity
+        self.mirror: Mirror | None = None  # on rank 0, with --remote
         self.step = 0  # steps done, or inside the loop the step being taken
         self.train_time_s = 0.0
         self.flops_per_token: float | None = None  # set it for `mfu`
@@ -58,19 +63,21 @@ class Run:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "Run":
-        def claim() -> tuple[str, dict[str, Any]]:
-            path, lock = self._claim()
-            cleanup.enter_context(lock)
-            record = folder.register(path, self.flags, self.script, self.identity, self.world.size)
-            console.log_to(path / "log.txt")
-            cleanup.callback(console.log_to, None)
-            return str(path), record
+        def register() -> dict[str, Any]:
+            record = folder.register(self.dir, self.flags, self.script, self.identity, self.world.size)
+            console.log_to(self.dir / "log.txt")
+            self._cleanup.callback(console.log_to, None)
+            return record
 
-        with ExitStack() as cleanup:
-            path, self.record = self.world.first(claim)
-            self.dir = Path(path)
-            self._open_checkpoints()
-            self._cleanup = cleanup.pop_all()
+        try:
+            with self.world.patiently():
+                self.dir = Path(self.world.first(lambda: str(self._claim())))
+                self._find_checkpoint()
+                self.record = self.world.first(register)
+                self._open_checkpoints()
+        except BaseException:
+            self._cleanup.close()
+            raise
         say(f"run folder: {self.place}" + ("" if self.flags.out_dir else " (to resume it, pass it as --out_dir)"))
         return self
 
@@ -79,33 +86,111 @@ class Run:
         """What a user passes as --out_dir to resume."""
         return str(self.dir)
 
-    def _claim(self) -> tuple[Path, IO[bytes]]:
-        return folder.claim(self.flags, self.script)
+    def _claim(self) -> Path:
+        path, lock = folder.claim(self.flags, self.script)
+        self._cleanup.enter_context(lock)
+        folder.check_same_run(path, self.script, self.identity)
+        return path
+
+    def _find_checkpoint(self) -> None:
+        """Settle on the newest sound step that any machine's disk or the mirror has, and bring it to rank 0."""
+        world, flags = self.world, self.flags
+        self.dir = Path(flags.out_dir or self.dir).expanduser()
+        disks = self.disks = Disks(world, self.dir)
+        saved = self.checkpoints = Checkpoints(
+            self.dir / "checkpoints", world, flags.keep_last, flags.keep_every, disks
+        )
+
+        def survey() -> tuple[int, str | None]:
+            if not disks.keeper:
+                return -1, None
+            if world.rank:
+                self._cleanup.enter_context(folder.hold(self.dir))
+            run_id = self._owner()
+            saved.sweep()
+            return saved.newest_step(), run_id
+
+        steps, run_ids = zip(*world.each(survey), strict=True)
+        if len(set(filter(None, run_ids))) > 1:
+            ranks = " and ".join(str(run_ids.index(run_id)) for run_id in dict.fromkeys(filter(None, run_ids)))
+            raise UserError(f"the machines of ranks {ranks} hold different runs in {self.dir}; move all but one away")
+        if (best := max(steps)) > steps[0]:
+            say(f"copying step {best} from the machine of rank {steps.index(best)}")
+            saved.share(best, steps.index(best), has_it=steps[world.rank] == best)
+        self._found = best if best > steps[0] else steps[world.rank]  # what this disk is known to have
+        self._chosen = world.first(lambda: self._choose(best))
+
+    def _owner(self) -> str | None:
+        """The id of the run in this disk's folder, if it has a checkpoint to lose."""
+        config = folder.check_same_run(self.dir, self.script, self.identity)
+        return config["run_id"] if config and checkpoints.listed(self.dir / "checkpoints") else None
+
+    def choose_step(self, steps: list[int], fetch: Callable[[int], bool]) -> int | None:
+        """On rank 0: which of the disk's and the mirror's steps to resume from. Later ones are then set aside.
+
+        `fetch` downloads a step if need be, and says whether it is sound. Runs that must agree override this.
+        """
+        return next((step for step in reversed(steps) if fetch(step)), None)
+
+    def _choose(self, own: int) -> int:
+        """On rank 0, whose disk's newest sound step is `own`. -1 is none."""
+        root = self.dir / "checkpoints"
+
+        def check(theirs: dict[str, Any]) -> None:
+            folder.check_identity(theirs, self.script, self.identity, self.flags.remote, "--remote")
+            ours = self.record["run_id"] if hasattr(self, "record") else self._owner()
+            if ours not in (None, theirs["run_id"]):
+                raise UserError(f"{self.flags.remote} mirrors another run than {self.dir}; choose another --remote")
+
+        def ask(mirror: Mirror, request: Callable[[], Any]) -> Any:
+            try:
+                return request()
+            except Unreachable as error:
+                if own < 0:
+                    raise UserError(
+                        f"{error}; it may hold this run, so nothing is started afresh. Check the address and your "
+                        "access, or raise --remote_wait"
+                    ) from error
+                warn(f"going on without knowing what the mirror has: {error}")
+                mirror.connected = False
+
+        def fetch(step: int) -> bool:
+            if step == own or checkpoints.sound(root / checkpoints.name_of(step), set_aside=True):
+                return True
+            return bool(mirror and mirror.connected and ask(mirror, lambda: mirror.fetch(step)))
+
+        steps, mirror = {step for step, _ in checkpoints.listed(root)}, None
+        if self.flags.remote:
+            store = Store(self.flags.remote, min(self.flags.remote_wait, BRIEF_WAIT_S if steps else math.inf))
+            mirror = self.mirror = Mirror(store, self.dir, check)
+            self._cleanup.callback(mirror.close)
+            ask(mirror, mirror.connect)
+            store.patience_s = self.flags.remote_wait
+            steps |= mirror.steps
+        chosen = self.choose_step(sorted(steps), fetch)
+        if mirror and (manifest := root / checkpoints.name_of(chosen or 0) / checkpoints.MANIFEST).exists():
+            for step in checkpoints.wanted_by(read_json(manifest)):
+                fetch(step)
+        if mirror and not checkpoints.listed(root):
+            ask(mirror, mirror.fetch_record)  # so that the run keeps its id
+        return -1 if chosen is None else chosen
 
     def _open_checkpoints(self) -> None:
-        def check_shared() -> None:
-            path = self.dir / "config.json"
-            if not path.exists() or read_json(path)["run_id"] != self.record["run_id"]:
-                raise UserError(f"rank {self.world.rank} cannot see {self.dir}; put --out_dir on a disk that all share")
+        """Leave every disk with the chosen step as its newest, and with the record that rank 0 has just written."""
+        saved, step = self.checkpoints, self._chosen
 
-        self.world.each(check_shared)
-        self.checkpoints = Checkpoints(
-            self.dir / "checkpoints", self.world, self.flags.keep_last, self.flags.keep_every
-        )
-        self.checkpoint = self._find_checkpoint()  # the one that `resume` will load, if any
+        def has_it() -> bool:
+            saved.set_aside_after(step)
+            return self.world.rank == 0 or step == self._found or step == saved.newest_step()
+
+        saved.share(step, 0, self.world.each(has_it if saved.keeper else bool)[self.world.rank])
+        if not self.disks.shared:
+            say(f"the machines do not share {self.dir}, so each of {len(self.disks.keepers)} disks keeps a whole copy")
+        self.checkpoint = saved.path(step) if step >= 0 else None  # the one that `resume` will load
 
     def _load(self, state: State, source: Path) -> dict[str, Any]:
         state.restore(source)
         return read_json(source / checkpoints.MANIFEST, checkpoints.FORMAT)
-
-    def _find_checkpoint(self) -> Path | None:
-        def find() -> str | None:
-            self.checkpoints.sweep()
-            found = checkpoints.newest(self.checkpoints.root, set_aside=True)
-            return str(found) if found else None
-
-        found = self.world.first(find)
-        return Path(found) if found else None
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._cleanup:
@@ -118,6 +203,8 @@ class Run:
             finally:
                 if self.metrics:
                     self.metrics.close()
+                if self.mirror and not isinstance(error, KeyboardInterrupt):
+                    self.mirror.finish(min(self.flags.remote_wait, BRIEF_WAIT_S if error else math.inf))
                 if error is None:
                     self._say_outcome()
                 else:
@@ -151,6 +238,8 @@ class Run:
             self.metrics = Metrics(self.flags, self.dir, self.record, self.step, resumed=bool(self.checkpoint))
 
         self.world.first(open_metrics)
+        if self.mirror:
+            self.mirror.start(self.step if self.checkpoint else -1, self.record["run_id"], self.flags.keep_last)
         self._interval = (self.step, self.train_time_s, 0)  # the last logged step, its time, and tokens since
         return self.step
 
@@ -192,6 +281,8 @@ class Run:
                 self.metrics.sync()  # a checkpoint's rows reach the disk before it does
             self.checkpoints.save(self.step, self.state, {"train_time_s": self.train_time_s, "notes": dict(self.notes)})
             self._saved_step = self.step
+            if self.mirror:
+                self.checkpoints.then(self.mirror.wake)
 
     @contextmanager
     def clock(self) -> Iterator[None]:

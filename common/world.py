@@ -3,6 +3,7 @@
 import resource
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from common.console import Diverged, UserError, reason, say, warn
@@ -22,6 +23,14 @@ class World:
     def highest(self, number: int) -> int:
         """Called once a step, so that the ranks stop together."""
         return max(self.gather(number))
+
+    def line(self, ranks: list[int]) -> Callable[[Any, int], Any]:
+        """Call on every rank. Gives these ranks a channel of their own: `line(value, source)` is `source`'s value."""
+        raise NotImplementedError
+
+    def patiently(self) -> AbstractContextManager[None]:
+        """Inside, wait for the other ranks for as long as an upload or a download may take."""
+        return nullcontext()
 
     def peak_memory_bytes(self) -> int | None:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import signal
-import threading
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ from jax_support import TINY, finish, hosts, signal_at
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train_tpu_jax as script
-from common import bucket, jax_checkpoints
+from common import jax_checkpoints
 from common.console import Diverged, UserError
 from support import curve, rows
 from train_tpu_jax import Config
@@ -268,18 +267,3 @@ def test_the_clock_saves_too_and_nothing_compiles_after_the_first_step(short, tm
     assert saved(tmp_path) == [f"step_0000000{step}" for step in (3, 5, 6)]
     here(**flags | dict(steps=7), out_dir=tmp_path, keep_last=1)  # without --keep_every, what it kept stays
     assert saved(tmp_path) == [f"step_0000000{step}" for step in (3, 6, 7)]
-
-
-def test_a_bucket_is_refused_while_its_holder_lives_and_taken_over_once_it_is_dead(tmp_path, monkeypatch):
-    monkeypatch.setattr(bucket, "HEARTBEAT_S", 0.3)
-    url = f"file://{tmp_path}/run"
-    with bucket.Bucket(url) as first:
-        (first.local / "log.txt").write_text("so far")
-        first.send()
-        with pytest.raises(UserError, match="in use"), bucket.Bucket(url):
-            pass
-        monkeypatch.setattr(first, "_beat", threading.Event().is_set)  # as if its host had frozen
-        with bucket.Bucket(url) as second:
-            assert (second.local / "log.txt").read_text() == "so far"
-            with pytest.raises(UserError, match="taken over"):
-                first.send()

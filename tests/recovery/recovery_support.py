@@ -1,0 +1,53 @@
+"""A run whose whole state is one number, so that hundreds of them take seconds."""
+
+import json
+import time
+from dataclasses import dataclass
+
+from common.flags import RunFlags
+from common.run import Run
+from common.world import World
+
+
+@dataclass(kw_only=True)
+class Config(RunFlags):
+    rate: float = 1.0
+
+
+class Counter:
+    total = 0.0
+
+    def snapshot(self):
+        text = json.dumps([self.total] * 20)
+        return lambda folder: [folder / "total"] if (folder / "total").write_text(text) else []
+
+    def restore(self, folder):
+        self.total = json.loads((folder / "total").read_text())[0]
+
+
+def train(folder, remote, during=lambda run: None, width=4, kind=Run, **flags):
+    """Returns the run, with `began`, the step that it resumed from."""
+    usual = dict(out_dir=str(folder), remote=remote and str(remote), steps=10, log_every=1, save_every=2)
+    config = Config(**usual | flags)
+    config.check_run_flags()
+    with kind(config, World(), __file__, {"--width": width}) as run:
+        run.began = run.resume(state := Counter())
+        if not run.checkpoint:
+            (run.dir / "tokenizer").mkdir(exist_ok=True)
+            (run.dir / "tokenizer/vocabulary").write_text("abc")
+        for _ in run.steps():
+            state.total += config.rate
+            during(run)
+            run.log(tokens=10, loss=state.total)
+    return run
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
