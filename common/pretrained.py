@@ -13,12 +13,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from common.console import UserError, reason
-from common.files import read_json
+from common.files import file_digest, read_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 SMALL_FILES = (*TOKENIZER_FILES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 SETTINGS = ("chat_template.jinja", "config.json", "generation_config.json", "adapter_config.json", INDEX)
+SPEECH_FILES = ("preprocessor_config.json", "processor_config.json")
+PICKLED = "pytorch_model.bin"
 
 
 @contextmanager
@@ -54,7 +56,8 @@ def locate(flag: str, name: str) -> Path:
     with _asking_hub(flag, name), disable_progress_bars():
         cached = hub.try_to_load_from_cache(name, "config.json")
         revision = Path(cached).parent.name if isinstance(cached, str) else None
-        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=[*SMALL_FILES, *SETTINGS]))
+        wanted = [*SMALL_FILES, *SETTINGS, *SPEECH_FILES]
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=wanted))
 
 
 class Pretrained:
@@ -87,6 +90,23 @@ class Pretrained:
             with _asking_hub(self.flag, self.name):
                 hf_hub_download(self.name, name, revision=self.folder.name)
         return [self.folder / name for name in names]
+
+    def fetch_for_transformers(self) -> str:
+        """Make sure of the weights, and return their fingerprint. Many older models have a PyTorch state dict only,
+        which transformers reads without running its code."""
+        pickled = self.folder / PICKLED
+        if not any((self.folder / name).exists() for name in (SINGLE, INDEX)):
+            if self.on_hub and not pickled.exists():
+                from huggingface_hub import errors, hf_hub_download
+
+                with _asking_hub(self.flag, self.name):
+                    try:
+                        hf_hub_download(self.name, SINGLE, revision=self.folder.name)
+                    except errors.RemoteEntryNotFoundError:
+                        hf_hub_download(self.name, PICKLED, revision=self.folder.name)
+            if pickled.exists():
+                return file_digest(pickled)[:16]
+        return self.fingerprint()
 
     @staticmethod
     def _open(path: Path) -> Any:
