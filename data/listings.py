@@ -185,7 +185,7 @@ def _seconds(value: Any) -> float | None:
 
 def _lines(file: File, encoding: str | None) -> Iterator[tuple[str, str]]:
     with reading(file.url), file.open() as raw:
-        for number, line in enumerate(records._lines(decode(raw, file.url, encoding), file.url), 1):
+        for number, line in enumerate(records.lines(decode(raw, file.url, encoding), file.url), 1):
             if line.strip():
                 yield f"{file.url}, line {number}", line.strip()
 

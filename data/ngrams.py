@@ -122,4 +122,4 @@ def load(file: File, encoding: str | None = None) -> LanguageModel:
     if file.head().startswith(b"mmap lm "):
         return KenLM(str(file.local()))
     with reading(file.url), file.open() as raw:
-        return Arpa(records._lines(decode(decompressed(raw), file.url, encoding), file.url), file.url)
+        return Arpa(records.lines(decode(decompressed(raw), file.url, encoding), file.url), file.url)

@@ -145,7 +145,8 @@ def _json(chunks: Iterator[str], name: str) -> Records:
         raise UserError(f"{name} is truncated: its JSON array never closes; write or copy it again")
 
 
-def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:
+def lines(chunks: Iterator[str], name: str) -> Iterator[str]:
+    """Cut at `\\n` alone, which each keeps."""
     held: list[str] = []
     size = 0
     for chunk in chunks:
@@ -178,10 +179,10 @@ def _is_header(line: str, above: list[str], delimiter: str, columns: Sequence[st
     return max(itertools.takewhile(bool, widths), default=0) < len(header) and not any(map(str.isdigit, header))
 
 
-def _csv_header(lines: list[str], name: str, columns: Sequence[str], flag: str) -> tuple[int, str]:
+def _csv_header(top: list[str], name: str, columns: Sequence[str], flag: str) -> tuple[int, str]:
     """The first line that names a wanted column, and its delimiter. Lines above it are a title."""
     is_tsv = suffix(name) == ".tsv"
-    first = next((line for line in lines if _cells(line, ",") and not line.startswith("#")), "")
+    first = next((line for line in top if _cells(line, ",") and not line.startswith("#")), "")
     error = missing_column(name, columns, re.split(f"[{DELIMITERS}]", first.strip()[:4096]), flag)
 
     def delimiter_of(line: str) -> str | None:
@@ -189,21 +190,21 @@ def _csv_header(lines: list[str], name: str, columns: Sequence[str], flag: str) 
         tried = present or ["\t" if is_tsv else NO_DELIMITER]
         return next((delimiter for delimiter in tried if find_column(_cells(line, delimiter), columns)), None)
 
-    for number, line in enumerate(lines):
+    for number, line in enumerate(top):
         if not (delimiter := delimiter_of(line)):
             continue
-        below = next(filter(str.strip, lines[number + 1 :]), "")
+        below = next(filter(str.strip, top[number + 1 :]), "")
         if delimiter not in line and (other := delimiter_of(below)) and other in below and f"{other} " not in below:
             continue  # a title that is the column's name
-        if _is_header(line, lines[:number], delimiter, columns):
+        if _is_header(line, top[:number], delimiter, columns):
             return number, delimiter
         raise UserError(f"{error}, or if line {number + 1} is the header, remove the lines above it")
     raise error
 
 
-def _has_plain_quotes(lines: list[str], goes_on: bool) -> bool:
+def _has_plain_quotes(top: list[str], goes_on: bool) -> bool:
     """Of a TSV's first lines. A program that quotes its cells leaves no " outside a quoted one."""
-    text = "".join(lines)
+    text = "".join(top)
     if any('""' in cell[1:-1] for cell in QUOTED_CELL.findall(text)):
         return False
     rest = QUOTED_CELL.sub("", text)
@@ -214,8 +215,8 @@ def _has_plain_quotes(lines: list[str], goes_on: bool) -> bool:
 
 def _csv(chunks: Iterator[str], name: str, columns: Sequence[str], flag: str, quoting: bool) -> Records:
     csv.field_size_limit(MAX_RECORD_CHARS)
-    lines = _lines(chunks, name)
-    top = list(itertools.islice(lines, MAX_TITLE_ROWS + 1))
+    rest = lines(chunks, name)
+    top = list(itertools.islice(rest, MAX_TITLE_ROWS + 1))
     skipped, delimiter = _csv_header(top, name, columns, flag)
     if any(line.strip() for line in top[:skipped]):
         remark(f"the header of {name} is on line {skipped + 1}; passing over what stands above it")
@@ -225,14 +226,14 @@ def _csv(chunks: Iterator[str], name: str, columns: Sequence[str], flag: str, qu
         quoting = True
     elif quoting and not spaced:
         size = 0
-        while size < TSV_SAMPLE_CHARS and (more := next(lines, None)):
+        while size < TSV_SAMPLE_CHARS and (more := next(rest, None)):
             top.append(more)
             size += len(more)
         if _has_plain_quotes(top, size >= TSV_SAMPLE_CHARS):
             remark(f'{name} does not quote its cells, so each " in it is read as text')
             quoting = False
     rows = csv.reader(
-        itertools.chain(top, lines), delimiter=delimiter, strict=True, skipinitialspace=spaced,
+        itertools.chain(top, rest), delimiter=delimiter, strict=True, skipinitialspace=spaced,
         quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
     )  # fmt: skip
     line = skipped + 1
