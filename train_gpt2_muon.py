@@ -4,9 +4,11 @@
     torchrun --nproc_per_node=8 train_gpt2_muon.py --preset speedrun-124m --data fineweb10B
 
 On tiny Shakespeare, `--preset sprint` passes nanoGPT's CPU recipe (2.72 bits per byte) in seconds, and `--preset cpu`
-gets below 2.25 in about a minute. docs/gpt2_muon.md is the manual.
+gets below 2.25 in about a minute. docs/gpt2_muon.md is the manual, and docs/islands.md that of training on machines
+with a slow link or none.
 
 Muon: kellerjordan.github.io/posts/muon. Polar Express: arXiv 2505.16932. Gated linear attention: arXiv 2312.06635.
+DiLoCo: arXiv 2311.08105. Branch-Train-Merge: arXiv 2208.03306.
 The speedrun transformer follows the recipes of modded-nanogpt and nanochat.
 
 Shapes: B batch, T time, d width, H heads, D head width, V vocabulary, C chunk length, N chunks.
@@ -23,6 +25,7 @@ from typing import Any, ClassVar, Literal
 from common import flags
 from common.console import UserError, launch, say, warn
 from common.coord_check import CoordCheck, CoordCheckFlags
+from common.nodes import NodeFlags
 from data.flags import TextFlags
 
 # ---- Config and presets ----
@@ -33,7 +36,7 @@ Preset = Literal[
 
 
 @dataclass(kw_only=True)
-class Config(CoordCheckFlags, TextFlags):
+class Config(NodeFlags, CoordCheckFlags, TextFlags):
     ALIASES: ClassVar = {
         "config": "preset",
         "data_dir": "data",
@@ -106,6 +109,13 @@ class Config(CoordCheckFlags, TextFlags):
     """Muon decays only the weights that its update already shrinks. speedrun: on."""
     grad_clip: float = 1.0
     """The gradient's largest global norm; 0 for no clipping."""
+    # -- Islands: DiLoCo and Branch-Train-Merge
+    inner_steps: int = 500
+    """DiLoCo: steps between syncs."""
+    outer_lr: float = 0.7
+    """DiLoCo: the rate of the outer step."""
+    outer_momentum: float = 0.9
+    """DiLoCo: its Nesterov momentum. A run of few syncs wants less."""
     # -- Hardware
     grad_checkpoint: bool = False
     """Recompute each block in the backward pass: less memory, a third more work."""
@@ -163,11 +173,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from common import schedules
+from common import branches, schedules
 from common.batches import IGNORE, Batches, check_divides, validation_batches
 from common.devices import LossScale, Machine, pick_device
+from common.islands import Island
 from common.run import Run, show_flags
-from common.state import TorchState
+from common.state import TorchState, model_tensors
 from common.weights import Weights
 from data import corpus
 from data.corpus import Corpus
@@ -231,6 +242,7 @@ def resolve(config: Config) -> Config:
 
 def check_length(c: Config, ranks: int) -> None:
     """What can be refused before the data is read, which may take hours."""
+    c.check_node_flags()
     c.check_run_flags()
     if c.typed("steps") and c.typed("tokens"):
         raise UserError("--steps and --tokens both set the length of the run; keep one")
@@ -239,6 +251,21 @@ def check_length(c: Config, ranks: int) -> None:
             f"--tokens {c.tokens} is less than one step of {c.total_batch}; raise it or lower --total_batch"
         )
     check_divides("--total_batch", c.total_batch, c.seq_len * ranks, f"{ranks} rank(s) x {c.seq_len} tokens")
+
+
+def check_method(c: Config) -> None:
+    """The flags of DiLoCo and Branch-Train-Merge."""
+    c.require("inner_steps outer_lr", lambda x: x > 0, "above 0")
+    c.require("outer_momentum", lambda x: 0 <= x < 1, "at least 0 and below 1")
+    if c.coord_check and (c.master_ip or c.btm):
+        raise UserError("--coord_check looks at one node alone; leave out --master_ip and --btm")
+    if not c.master_ip:
+        c.idle("inner_steps outer_lr outer_momentum", "without --master_ip")
+    elif c.inner_steps >= c.steps:
+        warn(f"with --inner_steps {c.inner_steps}, the islands only average their weights once, after step {c.steps}")
+        c.idle("outer_lr outer_momentum", "without an earlier sync")
+    if c.btm and not c.init_from:
+        warn("--btm without --init_from: branches of an untrained model usually merge into one that is worse than each")
 
 
 def check_flags(c: Config, data: Corpus) -> None:
@@ -841,6 +868,39 @@ def apply_schedule(optimizers: list[torch.optim.Optimizer], config: Config, done
             group["lr"] = group["peak_lr"] * multiplier
 
 
+class OuterOptimizer:
+    """DiLoCo. Every island sets out from theta and trains alone; how far their mean has moved is theta's gradient:
+
+    delta = theta - mean;  v <- beta v + delta;  theta <- theta - alpha (delta + beta v)
+
+    An island's first rank holds theta and v, on the CPU. The inner optimizers' state stays as it is.
+    """
+
+    def __init__(self, model: nn.Module, island: Island, lr: float, momentum: float) -> None:
+        self.island, self.lr, self.momentum = island, lr, momentum
+        self.weights = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
+        held = self.weights if island.world.rank == 0 else {}
+        self.theta, self.velocity = ({name: torch.zeros(w.shape) for name, w in held.items()} for _ in range(2))
+        self.state = {f"outer/theta/{name}": theta for name, theta in self.theta.items()}
+        self.state |= {f"outer/velocity/{name}": v for name, v in self.velocity.items()}
+
+    def start(self) -> None:
+        if self.island.start(self.weights):  # a new run
+            for name, theta in self.theta.items():
+                theta.copy_(self.weights[name])
+
+    def step(self, last: bool) -> None:
+        """The last sync takes the plain mean, since no training follows to mend an overshoot."""
+        for name, mean in self.island.mean(self.weights).items():
+            theta, v = self.theta[name], self.velocity[name]
+            if not last:  # written from the mean, so that alpha = 1 and beta = 0 give exactly that
+                delta = theta - mean
+                v.mul_(self.momentum).add_(delta)
+                mean = mean + (1 - self.lr) * delta - self.lr * self.momentum * v
+            self.weights[name].copy_(theta.copy_(mean))
+        self.island.spread(self.weights)
+
+
 # ---- Evaluation and sampling ----
 
 
@@ -950,7 +1010,7 @@ def load_data(config: Config, source: Weights | None) -> tuple[Config, Corpus]:
         rows = data.shrunk(config.total_batch // config.seq_len, config.seq_len)
         config.choose(total_batch=rows * config.seq_len)
         if not config.typed("tokens"):
-            config.choose(steps=min(config.steps, data.few_passes(config.total_batch)))
+            config.choose(steps=min(config.steps, data.few_passes(config.total_batch * config.num_nodes)))
         config = resolve(config)
         config.require("tokens", lambda n: n >= config.total_batch or not config.typed("tokens"), "one step or more")
     config.fill(tokens=config.steps * config.total_batch)
@@ -963,12 +1023,16 @@ def main(config: Config) -> Path | None:
     source = starting_weights(config := replace(config))
     machine = Machine(config := resolve(config))
     check_length(config, machine.size)
+    check_method(config)
     config, data = load_data(config, source)
     check_flags(config, data)
     config.check_coord_flags()
     with machine:
         rows, on_gpu = config.total_batch // config.seq_len, machine.device.type != "cpu"
-        batches = Batches(data.train, config.seq_len, rows, config.seed, machine, prefetch=on_gpu)
+        batches = Batches(
+            data.train, config.seq_len, rows, config.seed, machine, prefetch=on_gpu,
+            node=config.node_rank, nodes=config.num_nodes, whole=config.btm or config.own_data,
+        )  # fmt: skip
         show_flags(config)
         describe_model(config, machine)
         say(batches.describe(config.steps))
@@ -976,13 +1040,15 @@ def main(config: Config) -> Path | None:
             return None
         fixed = f"{SHAPE} {ARCH_SHAPE[config.arch]} seq_len total_batch seed optimizer normuon init_from coord_check"
         identity = {f"--{name}": getattr(config, name) for name in fixed.split()} | data.identity
-        with Run(config, machine, __file__, identity) as run:
+        with (Island if config.master_ip else Run)(config, machine, __file__, identity | config.node_identity()) as run:
             model = build_model(config)
             if source and not run.checkpoint:
                 source.load_into(model, from_hugging_face)
             if data.tokenizer and machine.rank == 0:
                 data.tokenizer.save(run.dir / "tokenizer")
             train(config, machine, run, model.to(machine.device), data, batches)
+            if run.step >= config.steps and config.btm and machine.rank == 0:
+                branches.finish(run, config, model_tensors(model))
             if run.step >= config.steps and config.sample_tokens and data.tokenizer and machine.rank == 0:
                 prompt = data.val.read(0, min(16, config.seq_len)).tolist()
                 say(f"sample:\n{sample(model, data.tokenizer, prompt, config, machine)}\n")
@@ -1016,7 +1082,13 @@ def train(config: Config, machine: Machine, run: Run, model: LanguageModel, data
         backward(np.zeros_like(batches[0]))
     run.flops_per_token, run.usd_per_hour = model.flops_per_token(), config.instance_price * machine.nodes
     check = start_coord_check(model, batches, machine) if config.coord_check else None
-    run.resume(None if check else TorchState(machine, model, optimizers, {"loss_scale": scale.state}))
+    outer = OuterOptimizer(model, run, config.outer_lr, config.outer_momentum) if isinstance(run, Island) else None
+    extra = {"loss_scale": scale.state} | (outer.state if outer else {})
+    run.resume(None if check else TorchState(machine, model, optimizers, extra))
+    if outer:
+        outer.start()
+    elif config.btm or config.init_from:
+        branches.begin(run, config, model_tensors(model))
     if not check and run.validation_due():
         run.log_validation(**evaluate(model, data, config, machine))
 
@@ -1032,6 +1104,8 @@ def train(config: Config, machine: Machine, run: Run, model: LanguageModel, data
                     torch._foreach_mul_(grads, shrink)
                 for optimizer in optimizers:
                     optimizer.step()
+            if outer and run.due(config.inner_steps):
+                outer.step(last=step == config.steps)
             machine.synchronize()
         lr = optimizers[0].param_groups[0]["lr"]
         run.log(config.total_batch, loss=loss, lr=lr, grad_norm=grad_norm, epoch=batches.epochs(step), **scale.metrics)

@@ -25,6 +25,12 @@ def weights_digest(weights: Mapping[str, Tensor]) -> str:
     return checksum.hexdigest()
 
 
+def _flags_in(record: Any, home: Path) -> dict[str, Any]:
+    if not (isinstance(record, dict) and isinstance(record.get("flags"), dict)):
+        raise UserError(f"{home / 'config.json'} is damaged: it has no flags; restore it")
+    return record["flags"]
+
+
 class Weights:
     """Finds the weights and what is known of their model. Nothing large is read before `load_into`."""
 
@@ -43,12 +49,13 @@ class Weights:
         if self.files and (self.path / "config.json").exists():
             self.hugging_face_config = read_json(self.path / "config.json")
             if self.hugging_face_config.get("model_type") == "trainsheet":  # an export under the script's own names
-                self.flags, self.hugging_face_config = self.hugging_face_config["trainsheet"]["flags"], {}
+                self.flags = _flags_in(self.hugging_face_config.get("trainsheet"), self.path)
+                self.hugging_face_config = {}
             self.tokenizer = str(self.path) if (self.path / "tokenizer.json").exists() else None
             return
         self.checkpoint = checkpoints.find(self.path)
         if ((run := self.checkpoint.resolve().parents[1]) / "config.json").exists():
-            self.flags = read_json(run / "config.json", folder.FORMAT)["flags"]
+            self.flags = _flags_in(read_json(run / "config.json", folder.FORMAT), run)
             self.tokenizer = str(run / "tokenizer") if (run / "tokenizer").exists() else None
 
     def _download(self) -> Path:
@@ -58,7 +65,7 @@ class Weights:
             raise UserError(f"{self.flag} {self.name} does not exist; check the path")
         return Pretrained("openai-community/gpt2" if self.name == "gpt2" else self.name, self.flag).files[0].parent
 
-    def _read(self, path: Path) -> dict[str, Tensor]:
+    def read(self, path: Path) -> dict[str, Tensor]:
         try:
             state: Any = (
                 load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
@@ -75,7 +82,7 @@ class Weights:
         if self.checkpoint:
             load_weights(model, self.checkpoint)
         else:
-            live, state = model_tensors(model), {name: t for path in self.files for name, t in self._read(path).items()}
+            live, state = model_tensors(model), {name: t for path in self.files for name, t in self.read(path).items()}
             state = state if state.keys() & live.keys() else convert(state)
             check_shapes(self.name, *({name: list(t.shape) for name, t in side.items()} for side in (state, live)))
             for name, tensor in live.items():

@@ -152,6 +152,9 @@ def test_init_from_a_run_or_a_file_starts_where_that_ended(tmp_path, text_file):
         train(tmp_path / "c", text_file, init_from=str(first), n_layer=3)
     with pytest.raises(UserError, match="does not fit this model"):
         train(tmp_path / "c", text_file, init_from=str(tmp_path / "weights.pt"))
+    (first / "config.json").write_text('{"format": 1}')
+    with pytest.raises(UserError, match=r"config\.json is damaged"):
+        train(tmp_path / "c", text_file, init_from=str(first))
 
 
 def test_validation_of_the_published_gpt2_equals_a_direct_count(tmp_path):
