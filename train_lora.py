@@ -911,8 +911,19 @@ def generation_settings(base: Pretrained, data: Data | None) -> dict[str, Any]:
     return settings | {"eos_token_id": list(dict.fromkeys(stops)) or None}
 
 
-def export(model: Llama, base: Pretrained, data: Data | None, config: Config, machine: Machine, folder: Path) -> None:
-    """A PEFT adapter, and with --merge a whole model. Nothing appears in `folder` before it is complete."""
+def export(
+    model: Llama,
+    base: Pretrained,
+    data: Data | None,
+    config: Config,
+    machine: Machine,
+    folder: Path,
+    shared: bool = True,
+) -> None:
+    """A PEFT adapter, and with --merge a whole model. Nothing appears in `folder` before it is complete.
+
+    The ranks split the merging if the folder is `shared`. Otherwise rank 0 does it all, so that one disk has it whole.
+    """
     pairs, draft, merged = adapter_pairs(model), folder.with_name(".export.partial"), folder / "merged"
 
     def start_draft() -> None:
@@ -954,7 +965,7 @@ def export(model: Llama, base: Pretrained, data: Data | None, config: Config, ma
 
     def merge_my_shards() -> int:
         size = 0
-        for path in base.files[machine.rank :: machine.size]:
+        for path in base.files[machine.rank :: machine.size] if shared else base.files * (machine.rank == 0):
             tensors = {}
             for name in (name for name in kept if base.places[name] == path):
                 W = base.read(name)
@@ -1166,7 +1177,7 @@ def main(config: Config) -> Path | None:
             run_tokens = config.steps * config.batch_size * data.train.lengths.mean()
             model = model or prepare_model(base, shape, config, machine, run_tokens)
             train(config, machine, run, model, data, mllog)
-            export(model, base, data, config, machine, run.dir / "export")
+            export(model, base, data, config, machine, run.dir / "export", run.disks.shared)
             if run.step:
                 show_samples("after", model, data, config, machine)
         return run.dir

@@ -51,11 +51,13 @@ class PlainText:
 
 @functools.lru_cache(maxsize=1024)
 def fold(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).replace("\ufeff", "").strip().casefold()
+    """`File Name`, `file_name` and `fileName` are one name."""
+    name = unicodedata.normalize("NFKC", name).replace("\ufeff", "").strip().casefold()
+    return re.sub(r"(?<=[^\W_])[ _-](?=[^\W_])", "", name)
 
 
 def find_column(names: Iterable[str], wanted: Sequence[str]) -> str | None:
-    """The first of `wanted` that is among `names`: spelled the same, or else but for case and outer spaces."""
+    """The first of `wanted` that is among `names`: spelled the same, or else but for case and spacing."""
     names = list(names)
     for column in wanted:
         for matches in ([column] * (column in names), [name for name in names if fold(name) == fold(column)]):

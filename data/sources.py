@@ -43,8 +43,8 @@ def _is_output(folder: Path) -> bool:
     return any(os.path.exists(folder / name) for name in (MANIFEST, "source/common/run.py"))
 
 
-def _glob(pattern: Path) -> list[str]:
-    """The folders at its start that exist are taken as they are, even one named `texts [old]`."""
+def matching(pattern: Path) -> list[str]:
+    """A glob's matches. The folders at its start that exist are taken as they are, even one named `texts [old]`."""
     root = next((parent for parent in pattern.parents if os.path.isdir(parent)), Path())
     return glob.glob(str(Path(glob.escape(str(root)), pattern.relative_to(root))), recursive=True)
 
@@ -58,7 +58,7 @@ def _list_local(name: str) -> list[File] | File:
         if not path.is_file():
             raise UserError(f"{name} is a pipe or a device, and data is read more than once; save it to a file")
         return File.at(path)
-    matches = [path] if path.exists() else [Path(match) for match in _glob(path)]
+    matches = [path] if path.exists() else [Path(match) for match in matching(path)]
     found, visited = [match for match in matches if not match.is_dir()], set()
 
     def refuse(error: OSError) -> None:

@@ -204,10 +204,12 @@ def test_the_tokens_do_not_depend_on_the_locale(tmp_path):
 
 def test_two_machines_of_one_rank_each_share_the_global_batch(whole, data, tmp_path):
     """Accumulation follows from all ranks, not from those on a machine. A batch that they cannot share is refused."""
-    lines = [[script, *words(script, data[script], tmp_path / script, "--tokenizer bytes")] for script in TORCH]
+    lines = [
+        [script, *words(script, data[script], tmp_path / script, "--tokenizer bytes")] for script in (GPT2, DRAGON)
+    ]
     lines += [[*lines[0], "--total_batch", "272"], [*lines[1], "--batch_size", "17"]]
     said = launch("tests/machines_worker.py", *map(shlex.join, lines), ranks=2).stdout
-    for script in TORCH:
+    for script in (GPT2, DRAGON):
         assert curve(tmp_path / script, "tokens") == curve(whole(script), "tokens")
         assert curve(tmp_path / script) == pytest.approx(curve(whole(script)), abs=1e-4)
     assert re.search(r"refused: --total_batch 272 is not a multiple of 32 .*try 256 or 288", said)

@@ -63,7 +63,8 @@ def two_ranks(llama, records):
         ]  # fmt: skip
         train(llama, [records], root / "relay", stop_at=2, **AWKWARD)
         lines = [shlex.join(arguments(out_dir=root / name, **flags)) for name, flags in runs]
-        done = launch("tests/lora/lora_ranks_worker.py", *lines, ranks=2)
+        lines.append(shlex.join(arguments(out_dir="apart", merge=True, **awkward)))
+        done = launch("tests/lora/lora_ranks_worker.py", *lines, ranks=2, cwd=root)
         train(llama, [records], root / "relay", **AWKWARD)
         (root / "stderr").write_text(done.stderr)
     return root

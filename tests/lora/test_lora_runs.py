@@ -108,6 +108,15 @@ def test_a_run_moves_between_one_process_fsdp_and_plain_ranks(unbroken, two_rank
     assert [resume["ranks"] for resume in resumes] == [2, 2, 1]
 
 
+def test_machines_without_a_shared_disk_share_the_batch_and_leave_one_whole_merged_model(unbroken, two_ranks):
+    apart = two_ranks / "machine0/apart"
+    assert curve(apart, "tokens") == curve(unbroken, "tokens")
+    assert curve(apart) == pytest.approx(curve(unbroken), abs=1e-5)
+    merged = [load_base(run / "export/merged").state_dict() for run in (apart, unbroken)]
+    torch.testing.assert_close(*merged, atol=1e-3, rtol=0)
+    assert (two_ranks / "machine1/apart/checkpoints").exists() and not list(two_ranks.glob("machine1/apart/*export*"))
+
+
 def test_bf16_fsdp_with_tied_weights_and_an_idle_rank(two_ranks, records, tmp_path):
     alone = train(str(two_ranks / "tied"), [records], tmp_path, **IDLE_RANK)
     assert curve(two_ranks / "idle", "grad_norm") == pytest.approx(curve(alone, "grad_norm"), rel=1e-3)

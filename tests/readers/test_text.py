@@ -255,8 +255,8 @@ def test_a_misnamed_column_is_refused_without_reading_the_whole_file(tmp_path):
 
 
 def test_another_column_and_the_count_of_blank_records(tmp_path, capsys):
-    (tmp_path / "a.jsonl").write_text(jsonl([DOCS[0], None, ""], key="body"))
-    assert all_ids(tmp_path, text_column="body") == as_bytes(DOCS[0])
+    (tmp_path / "a.jsonl").write_text(jsonl([DOCS[0], None, ""], key="Review Body"))
+    assert all_ids(tmp_path, text_column="review_body") == as_bytes(DOCS[0])
     assert "passed over 2 record(s) or file(s) without text, the first at" in capsys.readouterr().out
 
 
