@@ -41,6 +41,17 @@ def files_in(folder: Path) -> list[str]:
     )
 
 
+def progress(manifest: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The manifest, once its step, time and notes are seen to be such as a resume can use."""
+    step, seconds, notes = (manifest.get(key) for key in ("step", "train_time_s", "notes"))
+    tokens = notes.get("tokens", 0) if isinstance(notes, dict) else None
+    if not (
+        type(step) is type(tokens) is int and step >= 0 and isinstance(seconds, int | float) and 0 <= seconds < 1e18
+    ):
+        raise UserError(f"{folder / MANIFEST} has no usable step, time or notes; move that checkpoint away")
+    return manifest
+
+
 def wanted_by(manifest: dict[str, Any]) -> list[int]:
     """The earlier steps that a run wants kept, such as its best: `run.notes["keep_steps"]`."""
     return manifest.get("notes", {}).get("keep_steps", [])
@@ -64,7 +75,7 @@ def damage(folder: Path) -> str | None:
                 return f"{name} fails its checksum"
     except FileNotFoundError:
         return f"{name} is missing"
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return f"{name} is garbled"
     except OSError as error:
         raise UserError(f"cannot read {folder / name}: {reason(error)}") from error

@@ -25,7 +25,8 @@ RESULTS = ("export", "tensorboard", "profile")  # worth a copy, but a resume doe
 CASUAL = {"out_dir", "stop_at", "log_every", "val_every", "save_every", "keep_last", "keep_every", "tensorboard"}
 CASUAL |= {"wandb", "wandb_project", "wandb_entity", "wandb_name", "peak_tflops", "save_minutes", "profile_steps"}
 CASUAL |= {"remote", "remote_wait", "s3_bucket", "trackio", "workers", "data_timeout", "cache_dir", "keep_best"}
-CASUAL |= {"hub_repo", "hub_path", "audio_previews"}
+CASUAL |= {"hub_repo", "hub_path", "audio_previews", "master_ip", "gloo_port", "island_timeout", "join_timeout"}
+CASUAL |= {"run_name"}
 CASUAL |= {"log_memory_usage", "preprocessing_num_workers", "coordinator_address", "num_processes", "process_id"}
 
 

@@ -7,6 +7,7 @@ checksum that no mesh changes, and that all chips work out together.
 import json
 import logging
 import re
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from common.remote import ADVICE, storing
 from common.world import World
 
 SAVE_TIMEOUT_S = 3600
+PRUNED = ".pruned"
 
 
 class Damaged(UserError):
@@ -178,14 +180,20 @@ class OrbaxCheckpoints(Checkpoints):
             preservation_policy=policies.AnyPreservationPolicy(kept), step_prefix="step", step_format_fixed_length=8,
             async_options=ocp.AsyncOptions(timeout_secs=SAVE_TIMEOUT_S), lightweight_initialize=True,
             save_root_metadata=False,
+            todelete_subdir=None if "://" in str(root) else PRUNED,  # by a rename: never half a checkpoint in view
         )  # fmt: skip
         handlers = {"arrays": ocp.StandardCheckpointHandler(), "notes": ocp.JsonCheckpointHandler(MANIFEST)}
         with storing(root):
             self.manager = ocp.CheckpointManager(root, options=options, item_handlers=handlers)
         world.first(self.sweep)
 
+    def _empty_bin(self) -> None:
+        if self.world.rank == 0 and "://" not in str(self.root):
+            shutil.rmtree(self.root / PRUNED, ignore_errors=True)
+
     def sweep(self) -> None:
         """Remove what an unfinished save left. Orbax's own clean-up would take any folder in a bucket for that."""
+        self._empty_bin()
         newest = max(self.manager.all_steps(), default=-1)
         with storing(self.root):
             for folder in list(epath.Path(self.root).iterdir()):
@@ -212,6 +220,7 @@ class OrbaxCheckpoints(Checkpoints):
         def finish() -> None:
             with storing(self.path(step), f"earlier checkpoints are whole: {ADVICE}"):
                 self.manager.wait_until_finished()
+                self._empty_bin()
                 if self.world.rank == 0 and self.keep_every and step % self.keep_every == 0:
                     (self.path(step) / KEEP).write_bytes(b"")  # it then outlasts a resume that forgets the flag
 

@@ -141,7 +141,7 @@ class Mirror:
             if (seal["run_id"], seal["step"]) != (self.run_id, step):
                 return f"{SEAL} is of another run or step"
             files = dict(seal["files"])
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return f"{SEAL} is garbled"
         for name, checksum in files.items():
             if {"", ".."} & set(name.split("/")) or not self.store.download(f"{place}/{name}", draft / name):

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -141,12 +142,14 @@ class Store:
                 return fs.size(path)
             return None
 
+        def piece(start: int, end: int, fs: Any, path: str) -> bytes:
+            return fs.cat_file(path, start=start, end=end)
+
         if (total := self._attempt("read", name, size)) is None:
             return False
         with replacing(file, parents=True) as copy:
             for start in range(0, total, PIECE_BYTES):
-                span = start, min(start + PIECE_BYTES, total)
-                copy.write(self._attempt("read", name, lambda fs, path, span=span: fs.cat_file(path, *span)))  # type: ignore[misc]
+                copy.write(self._attempt("read", name, partial(piece, start, min(start + PIECE_BYTES, total))))
         return True
 
     def list(self, folder: str = "", deep: bool = True) -> list[str]:
@@ -181,9 +184,9 @@ class Store:
     def remove_folder(self, folder: str) -> None:
         def remove(fs: Any, path: str) -> None:
             with suppress(FileNotFoundError):
-                fs.rm(path, recursive=True)
+                if not self.flat:
+                    fs.rm(path, recursive=True)
+                elif files := fs.find(path):  # in one request, where the store has one for many
+                    fs.rm(files)
 
-        if self.flat:
-            self.remove(self.list(folder))
-        else:
-            self._attempt("delete", folder, remove)
+        self._attempt("delete", folder, remove)

@@ -225,7 +225,7 @@ class Run:
         """
         self.state = state
         if state and (source := self.checkpoint or start):
-            manifest = self._load(state, source)
+            manifest = checkpoints.progress(self._load(state, source), source)
             self.step, self.train_time_s, self.notes = manifest["step"], manifest["train_time_s"], manifest["notes"]
             self._saved_step = self.step if self.checkpoint else None
             say(f"resumed from {source}, after step {self.step}")

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from common.checkpoints import MANIFEST, Writer
-from common.console import Diverged, UserError
+from common.console import Diverged, UserError, reason
 from common.devices import Machine
 from common.files import read_json
 
@@ -40,6 +40,18 @@ def local_piece(tensor: Tensor) -> tuple[Tensor, list[int]]:
     return tensor.detach(), [0] * tensor.ndim
 
 
+def tiles(boxes: list[tuple[list[int], list[int]]], shape: list[int]) -> bool:
+    """Do these pieces, each its offsets and sizes, cover `shape` exactly once? Sharding cuts along a grid."""
+    if len({tuple(at) for at, _ in boxes}) < len(boxes) or {len(part) for box in boxes for part in box} != {len(shape)}:
+        return False
+    cuts = [sorted({(at[axis], at[axis] + size[axis]) for at, size in boxes}) for axis in range(len(shape))]
+    joined = all(
+        [low for low, _ in spans] + [whole] == [0] + [high for _, high in spans]
+        for spans, whole in zip(cuts, shape, strict=True)
+    )
+    return joined and len(boxes) == math.prod(map(len, cuts))
+
+
 class Saved:
     """The tensors of a checkpoint whose names start with `prefix`, read on demand."""
 
@@ -47,16 +59,24 @@ class Saved:
         self.folder = folder
         self.shapes: dict[str, list[int]] = {}
         self._pieces: dict[str, list[tuple[Any, str, list[int]]]] = {}
-        for filename in read_json(folder / MANIFEST)["files"]:
-            file = safe_open(folder / filename, "pt")
-            for key in (key for key in file.keys() if key.startswith(prefix)):  # noqa: SIM118
-                name, _, place = key.removeprefix(prefix).partition("@")
-                shape = file.get_slice(key).get_shape()
-                offsets = [0] * len(shape)
-                if place:
-                    offsets, shape = ([int(n) for n in part.split(",")] for part in place.split("/"))
-                self.shapes[name] = shape
-                self._pieces.setdefault(name, []).append((file, key, offsets))
+        try:
+            for filename in read_json(folder / MANIFEST)["files"]:
+                file = safe_open(folder / filename, "pt")
+                for key in (key for key in file.keys() if key.startswith(prefix)):  # noqa: SIM118
+                    name, _, place = key.removeprefix(prefix).partition("@")
+                    shape = file.get_slice(key).get_shape()
+                    offsets = [0] * len(shape)
+                    if place:
+                        offsets, shape = ([int(n) for n in part.split(",")] for part in place.split("/"))
+                    if self.shapes.setdefault(name, shape) != shape:
+                        raise ValueError(f"the pieces of {name} differ in its shape")
+                    self._pieces.setdefault(name, []).append((file, key, offsets))
+            for name, pieces in self._pieces.items():
+                boxes = [(offsets, file.get_slice(key).get_shape()) for file, key, offsets in pieces]
+                if not tiles(boxes, self.shapes[name]):
+                    raise ValueError(f"the pieces of {name} do not make up the whole")
+        except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"the checkpoint {folder} is damaged: {reason(error)}; use an earlier one") from error
 
     def copy_into(self, name: str, tensor: Tensor) -> None:
         local, starts = local_piece(tensor)

@@ -115,6 +115,8 @@ class Server:
         if self.process:
             self.process.kill()
             self.process.wait()
+            for part in ("master", "volume", "filer", "s3"):  # no flag moves these
+                Path(f"/tmp/seaweedfs-{part}-grpc-{self.ports[f'{part}.port.grpc']}.sock").unlink(missing_ok=True)
 
     def folder(self):
         return f"s3://{BUCKET}/{uuid.uuid4().hex[:8]}"

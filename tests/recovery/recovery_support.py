@@ -28,6 +28,7 @@ class Counter:
 def train(folder, remote, during=lambda run: None, width=4, kind=Run, **flags):
     """Returns the run, with `began`, the step that it resumed from."""
     usual = dict(out_dir=str(folder), remote=remote and str(remote), steps=10, log_every=1, save_every=2)
+    usual |= dict(remote_wait=60.0) if remote else {}
     config = Config(**usual | flags)
     config.check_run_flags()
     with kind(config, World(), __file__, {"--width": width}) as run:
