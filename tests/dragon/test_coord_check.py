@@ -109,3 +109,19 @@ def test_runs_that_differ_in_more_than_the_width_are_named(tmp_path, monkeypatch
     assert capsys.readouterr().err == ""
     record(tmp_path, 32, 1.0, lr=0.2)
     assert "differ in lr (0.1, 0.2)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("flags", "slope"), [("--use_completed_p --base_depth 2", 0), ("", 1)])
+def test_over_depths_completed_p_passes_and_the_standard_parametrisation_fails(
+    tmp_path, text_file, monkeypatch, flags, slope
+):
+    monkeypatch.chdir(tmp_path)
+    for depth in (2, 4, 8):
+        check = "--coord_check --coord_check_steps 1,2,4 --coord_check_sweep_dir . --no_coord_check_verdict"
+        size = f"--d_model 32 --head_dim 16 --batch_size 4 --sequence_length 32 --layers_config {'w' * depth}"
+        train(f"--preset cpu --data {text_file} --warmup_iters 0 {size} {check} {flags}")
+    assert not (tmp_path / "coord_check.json").exists()
+    assert coord_verdict.report(tmp_path) is bool(flags)
+    (setup,) = json.loads((tmp_path / "coord_check.json").read_text())["setups"]
+    assert setup["depths"] == [2, 4, 8] and setup["classes"]["hidden"]["slope"] == pytest.approx(slope, abs=0.2)
+    assert setup["classes"]["block change"]["pass"] is bool(flags)
