@@ -294,7 +294,7 @@ def parquet_schema(file: File) -> Any:
 
 def _parquet(file: File, columns: Sequence[str], flag: str) -> Records:
     names = parquet_schema(file).names
-    if not (present := [name for column in columns if (name := find_column(names, [column]))]):
+    if not (present := [*dict.fromkeys(name for column in columns if (name := find_column(names, [column])))]):
         raise missing_column(file.url, columns, names, flag)
     with file.open() as raw:
         records = (record for batch in parquet_batches(raw, present) for record in batch.to_pylist())

@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+import soundfile
 
 from common.console import UserError
 from common.flags import parse
@@ -21,23 +22,23 @@ from support import ROOT, curve, launch, prose, rows
 
 runpy.run_path(str(ROOT / "tests/tpu_jax/conftest.py"))  # the same devices, whichever tests are chosen
 
-GPT2, DRAGON, JAX, LORA = "train_gpt2_muon", "train_dragon", "train_tpu_jax", "train_lora"
-TINY = {  # a step is 16 sequences of 16 tokens, or 16 examples, in more than one micro-batch
+GPT2, DRAGON, JAX, LORA, ASR = "train_gpt2_muon", "train_dragon", "train_tpu_jax", "train_lora", "train_asr_finetune"
+TINY = {  # a step is 16 sequences of 16 tokens, or 16 examples or clips, in more than one micro-batch
     GPT2: "--n_layer 1 --seq_len 16 --total_batch 256 --device_batch 6 --sample_tokens 8",
     DRAGON: "--d_model 16 --head_dim 8 --layers_config w --sequence_length 16 --batch_size 16 --device_batch_size 6",
     JAX: "--hidden_size 32 --intermediate_size 48 --num_reasoning_layers 0 --max_seq_length 16 --global_batch_size 16 "
     "--gradient_accumulation_steps 2",
     LORA: "--batch_size 16 --micro_tokens 300 --lora_dropout 0.1 --samples 1 --sample_tokens 4",
+    ASR: "--batch_size 8 --batches_per_step 2 --dropout 0.1 --workers 0 --audio_previews 0",
 }
-SHORT = (
-    "--preset smoke --device cpu --precision fp32 --steps 8 --log_every 1 --save_every 5 --val_every 0 --val_tokens 40"
-)
-PRETRAINING, TORCH = [GPT2, DRAGON, JAX], [GPT2, DRAGON, LORA]
+SHORT = "--preset smoke --device cpu --precision fp32 --steps 8 --log_every 1 --save_every 5 --val_every 0"
+PRETRAINING, TORCH = [GPT2, DRAGON, JAX], [GPT2, DRAGON, LORA, ASR]
 SHARD_SIZES = (700, 3, 299, 1)  # 62 windows and 10 tokens: a pass ends within step 4, and a second within step 8
 
 
 def words(script, data, out_dir, more=""):
-    return [*f"{SHORT} {TINY[script]}".split(), "--data", str(data), "--out_dir", str(out_dir), *shlex.split(more)]
+    usual = f"{SHORT} {TINY[script]}" + " --val_tokens 40" * (script != ASR)
+    return [*usual.split(), "--data", str(data), "--out_dir", str(out_dir), *shlex.split(more)]
 
 
 def train(script, data, out_dir, more=""):
@@ -54,7 +55,7 @@ def write_shard(path, ids):
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    """For each script, its --data and the flags that go with that."""
+    """Each script's --data."""
     root = tmp_path_factory.mktemp("pitfalls")
     (shards := root / "мої дані").mkdir()
     ids = np.frombuffer(prose(2000).encode(), np.uint8).astype(int) + 5
@@ -66,7 +67,12 @@ def data(tmp_path_factory):
     for name, count in (("їжак_train", 62), ("їжак_val", 1)):
         lines = [json.dumps({"instruction": f"Їжак {i}?", "output": prose(9, i)}) + "\n" for i in range(count)]
         (records / f"{name}.jsonl").write_text("".join(lines))
-    return dict.fromkeys(PRETRAINING, shards) | {LORA: records}
+    (clips := root / "мої голоси").mkdir()
+    for i in range(62):  # of which six are held out, which leaves seven batches
+        soundfile.write(clips / f"{i}.wav", np.sin(np.arange(6000) * (i + 5) / 100) / 2, 16000)
+    listing = "file_name,text\n" + "".join(f"{i}.wav,{'їжак'[i % 4]}\n" for i in range(62))
+    (clips / "їжак_train.csv").write_text(listing, "utf-8")
+    return dict.fromkeys(PRETRAINING, shards) | {LORA: records, ASR: clips / "їжак_train.csv"}
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +83,7 @@ def whole(data, tmp_path_factory):
 
 
 def go(script, data, out_dir, more=""):
-    return train(script, data[script], out_dir, f"--tokenizer bytes {more}")
+    return train(script, data[script], out_dir, "--tokenizer bytes " * (script != ASR) + more)
 
 
 def cut_back(run, folder):
@@ -91,9 +97,9 @@ def log(run):
 
 @pytest.mark.parametrize("script", TINY)
 def test_a_run_longer_than_its_data_wraps_round_and_says_so(whole, script):
-    run = whole(script)
-    assert curve(run, "epoch") == pytest.approx([step * 16 / 62 for step in range(1, 9)])
-    assert 0 < log(run).index("are 2.06 passes over") < log(run).index("step 1/8")
+    run, per_step = whole(script), 2 / 7 if script == ASR else 16 / 62
+    assert curve(run, "epoch") == pytest.approx([step * per_step for step in range(1, 9)])
+    assert 0 < log(run).index(f"are {8 * per_step:.3g} passes over") < log(run).index("step 1/8")
 
 
 @pytest.mark.parametrize("script", PRETRAINING)
@@ -138,7 +144,9 @@ def test_the_device_and_precision_are_printed_and_an_absent_device_is_refused(wh
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("script", "more"), [(GPT2, "--optimizer muon"), (DRAGON, "--optim muon"), (LORA, "")])
+@pytest.mark.parametrize(
+    ("script", "more"), [(GPT2, "--optimizer muon"), (DRAGON, "--optim muon"), (LORA, ""), (ASR, "")]
+)
 def test_an_fp16_run_makes_no_bf16_tensor_even_in_the_optimizer(data, tmp_path, script, more):
     import torch
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -182,7 +190,7 @@ def test_a_code_page_is_reported_with_file_and_offset_and_read_once_it_is_named(
     (path := tmp_path / "a.jsonl").write_text(f"{record}\n" * 40, "cp1251")
     with pytest.raises(UserError, match=r"a\.jsonl is not utf-8 text: the byte at offset 17 .*--encoding"):
         train(script, path, tmp_path / "run")
-    if script != JAX:  # whose dry run compiles
+    if script not in (JAX, ASR):  # the one's dry run compiles, and the other needs recordings
         assert train(script, path, tmp_path / "run", "--encoding cp1251 --dry_run") is None
     assert not (tmp_path / "run").exists()
 
