@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Bytecode is most of an install's time. pip would compile it on one core, and the libraries' own tests too.
+COMPILE := -W ignore -m compileall -qq -j 0 -x '/tests/'
 
-.PHONY: demo test lint venv venv-tpu
+.PHONY: demo test lint venv venv-tpu venv-s3
 
 demo: venv
 	$(BIN)/python train_gpt2_muon.py --preset cpu
@@ -20,7 +22,8 @@ venv: .venv/installed
 .venv/installed: requirements.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements.txt
+	$(BIN)/pip install --quiet --no-compile -r requirements.txt
+	-$(BIN)/python $(COMPILE) .venv/lib
 	touch $@
 
 # A second environment with no torch and with the TPU compiler (Linux on x86-64). Tests that need it skip without it.
@@ -28,5 +31,12 @@ venv-tpu: .venv-tpu/installed
 
 .venv-tpu/installed: requirements-tpu.txt
 	test -x .venv-tpu/bin/pip || $(PYTHON) -m venv .venv-tpu
-	.venv-tpu/bin/pip install --quiet -r requirements-tpu.txt
+	.venv-tpu/bin/pip install --quiet --no-compile -r requirements-tpu.txt
+	-.venv-tpu/bin/python $(COMPILE) .venv-tpu/lib
 	touch $@
+
+# SeaweedFS, the S3 server of the tests. They skip without it, or take a `weed` on the PATH.
+venv-s3: .venv-s3/bin/weed
+
+.venv-s3/bin/weed:
+	micromamba create --quiet --yes --prefix ./.venv-s3 --channel conda-forge --override-channels seaweedfs=4.18
