@@ -194,7 +194,7 @@ class Chat:
                 for t in specials.values()
             ]
         )
-        true_ids = {twin.token_to_id(aliases[token.content]): i for i, token in specials.items()}
+        true_ids: dict[Any, int] = {twin.token_to_id(aliases[token.content]): i for i, token in specials.items()}
         return twin, aliases, true_ids
 
     def _encode_spelled(self, marked: Marked) -> tuple[list[int], list[tuple[int, int]]]:

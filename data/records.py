@@ -88,7 +88,7 @@ def _without_slips(text: str) -> str:
 
 def _rows(place: str, value: Any) -> Records:
     """The value itself, unless it is a table as pandas writes it by default: {"text": {"0": ..., "1": ...}, ...}."""
-    first = next(iter(value.values()), None) if isinstance(value, dict) else None
+    first: Any = next(iter(value.values()), None) if isinstance(value, dict) else None
     is_numbered = isinstance(first, dict) and first and all(map(str.isdigit, first))
     if is_numbered and all(isinstance(cells, dict) and cells.keys() == first.keys() for cells in value.values()):
         yield from ((f"{place}, row {row}", {name: cells[row] for name, cells in value.items()}) for row in first)
