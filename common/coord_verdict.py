@@ -161,7 +161,8 @@ def _draw(setups: list[tuple[Row, list[Row], list[Row]]], path: Path) -> None:
                 for i, kind in enumerate(CLASSES):
                     lines = [list(c[step].items()) for (k, _), c in curves.items() if k == kind and c.get(step)]
                     if lines:
-                        legend[kind] = axes.add_collection(LineCollection(lines, color=f"C{i}", lw=1, alpha=0.7))
+                        legend[kind] = LineCollection(lines, color=f"C{i}", lw=1, alpha=0.7)
+                        axes.add_collection(legend[kind], autolim=False)
                         axes.scatter(
                             *zip(*(point for line in lines for point in line), strict=True), s=6, color=f"C{i}"
                         )
