@@ -93,7 +93,11 @@ def arguments(point: Point) -> list[str]:
 
 
 def label(point: Point) -> str:
-    return " ".join(f"{name.split('+')[0]}={value}" for name, value in point.items())
+    """Of flags that are set alike, the first stands for all."""
+    words = []
+    for name, value in point.items():
+        words += [word[2:] for word in arguments({name: value})[: None if ":" in value else 1]]
+    return " ".join(words)
 
 
 def folder_name(point: Point) -> str:
