@@ -9,6 +9,8 @@ import shlex
 import shutil
 import sys
 import sysconfig
+import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -78,6 +80,27 @@ def missing_compiler(device: torch.device) -> str | None:
     return None
 
 
+def fresh_store(rank: int, size: int) -> "dist.Store":
+    """torchrun's key-value store, under a prefix that is new to this start of the ranks.
+
+    Under --max-restarts the store outlives the ranks, and the new ones would dial the addresses of the dead. Machines
+    differ in their count of restarts, so rank 0 draws a prefix, and tells it to each rank under a key that rank drew.
+    """
+    store, name = next(dist.rendezvous("env://"))[0], uuid.uuid4().hex
+    if rank:
+        store.set(f"trainsheet/asking/{rank}", name)
+        name = store.get(f"trainsheet/answer/{name}").decode()
+        store.add(f"{name}/present", 1)
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while not rank and store.add(f"{name}/present", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise UserError(f"not all {size} ranks have joined within {store.timeout}; see the other machines' output")
+        asking = store.multi_get([f"trainsheet/asking/{other}" for other in range(1, size)])
+        store.multi_set([f"trainsheet/answer/{key.decode()}" for key in asking], [name] * len(asking))
+        time.sleep(0.05)
+    return dist.PrefixStore(name, store)
+
+
 class Machine(World):
     """Use as a context. Joins torchrun's process group if there is one, and seeds all ranks alike."""
 
@@ -113,7 +136,8 @@ class Machine(World):
         if self.flags.deterministic:
             self._insist_on_determinism()
         if self.size > 1:
-            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
+            backend, store = "nccl" if self.device.type == "cuda" else "gloo", fresh_store(self.rank, self.size)
+            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
             self._channels = [dist.new_group(backend="gloo") for _ in ("loop", "background")]
         torch.manual_seed(self.flags.seed)
         say(f"device: {self.size} x {self.name}, {self.precision}, torch {torch.__version__}")

@@ -15,25 +15,29 @@ class Config(RunFlags):
 
 
 class Counter:
-    total = 0.0
+    """Each rank writes a file, and a resume reads them all."""
+
+    def __init__(self, rank):
+        self.total, self.name = 0.0, f"total{rank or ''}"
 
     def snapshot(self):
         text = json.dumps([self.total] * 20)
-        return lambda folder: [folder / "total"] if (folder / "total").write_text(text) else []
+        return lambda folder: [folder / self.name] if (folder / self.name).write_text(text) else []
 
     def restore(self, folder):
-        self.total = json.loads((folder / "total").read_text())[0]
+        names = json.loads((folder / "checkpoint.json").read_text())["files"]
+        (self.total,) = {json.loads((folder / name).read_text())[0] for name in names}
 
 
-def train(folder, remote, during=lambda run: None, width=4, kind=Run, **flags):
+def train(folder, remote, during=lambda run: None, width=4, kind=Run, world=None, **flags):
     """Returns the run, with `began`, the step that it resumed from."""
     usual = dict(out_dir=str(folder), remote=remote and str(remote), steps=10, log_every=1, save_every=2)
     usual |= dict(remote_wait=60.0) if remote else {}
     config = Config(**usual | flags)
     config.check_run_flags()
-    with kind(config, World(), __file__, {"--width": width}) as run:
-        run.began = run.resume(state := Counter())
-        if not run.checkpoint:
+    with kind(config, world or World(), __file__, {"--width": width}) as run:
+        run.began = run.resume(state := Counter(run.world.rank))
+        if not run.checkpoint and run.world.rank == 0:
             (run.dir / "tokenizer").mkdir(exist_ok=True)
             (run.dir / "tokenizer/vocabulary").write_text("abc")
         for _ in run.steps():
@@ -43,8 +47,8 @@ def train(folder, remote, during=lambda run: None, width=4, kind=Run, **flags):
     return run
 
 
-def until(condition):
-    deadline = time.monotonic() + 120
+def until(condition, patience_s=120):
+    deadline = time.monotonic() + patience_s
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
