@@ -5,6 +5,7 @@ A tensor that several ranks hold is written by the first. A DTensor is written i
 """
 
 import math
+import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -127,6 +128,8 @@ class TorchState:
     ) -> None:
         self.machine, self.model, self.optimizers = machine, model, list(optimizers)
         self.extra, self.trained_only = extra or {}, trained_only
+        self._copies: dict[str, Tensor] = {}
+        self._reserving: threading.Thread | None = None
         for adam in (optimizer for optimizer in self.optimizers if isinstance(optimizer, torch.optim.Adam)):
             for group in adam.param_groups:
                 for p in (p for p in group["params"] if not adam.state[p]):
@@ -148,10 +151,10 @@ class TorchState:
                     found[f"optimizer{i}/{names[id(p)]}/{key}"] = value
         return found | {f"extra/{name}": tensor for name, tensor in self.extra.items()}
 
-    def snapshot(self) -> Writer:
-        rank, pieces, live = self.machine.rank, {}, self.tensors()
-        weights = {name for name, tensor in live.items() if isinstance(tensor, nn.Parameter)}
-        for name, tensor in live.items():
+    def _pieces(self) -> dict[str, Tensor]:
+        """What this rank writes. Call on every rank."""
+        rank, pieces = self.machine.rank, {}
+        for name, tensor in self.tensors().items():
             local, offsets = local_piece(tensor)
             if local.shape == tensor.shape:
                 pieces[name] = local
@@ -159,11 +162,25 @@ class TorchState:
                 pieces[f"{name}@{','.join(map(str, offsets))}/{','.join(map(str, tensor.shape))}"] = local
         pieces |= {f"random/{rank}/{kind}": module.get_rng_state() for kind, module in self.machine.generators.items()}
         taken = {key for keys in self.machine.gather(list(pieces))[:rank] for key in keys}
-        copies = {
-            key: piece.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for key, piece in pieces.items()
-            if key not in taken
-        }
+        return {key: piece for key, piece in pieces.items() if key not in taken}
+
+    def reserve(self) -> None:
+        """Touch the host memory for the snapshots in the background. New pages take far longer than the copy does."""
+        self._copies = {key: torch.empty(piece.shape, dtype=piece.dtype) for key, piece in self._pieces().items()}
+        self._reserving = threading.Thread(target=lambda: [copy.zero_() for copy in self._copies.values()])
+        self._reserving.start()
+
+    def snapshot(self) -> Writer:
+        """It reuses the memory of the snapshot before, which must have been written by now."""
+        rank, copies = self.machine.rank, {}
+        weights = {name for name, tensor in self.tensors().items() if isinstance(tensor, nn.Parameter)}
+        if self._reserving:
+            self._reserving.join()
+        for key, piece in self._pieces().items():
+            if (copy := self._copies.get(key)) is None or (copy.shape, copy.dtype) != (piece.shape, piece.dtype):
+                copy = torch.empty(piece.shape, dtype=piece.dtype)
+            copies[key] = copy.copy_(piece)
+        self._copies = copies
 
         def write(folder: Path) -> list[Path]:
             files: dict[Path, dict[str, Tensor]] = {}

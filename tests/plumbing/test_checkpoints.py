@@ -126,6 +126,21 @@ def test_a_snapshot_is_of_its_moment_with_moments_and_generators(tmp_path):
     assert [step() for _ in range(3)] == expected
 
 
+def test_snapshots_reuse_their_memory_and_each_is_of_its_own_step(tmp_path):
+    model, state, step = dropout_run()
+    state.reserve()
+    store, weights, places = Checkpoints(tmp_path, World(), 3, 0), {}, set()
+    for number in (1, 2, 3):
+        step()
+        weights[number] = model[0].weight.detach().clone()
+        store.save(number, state, {})
+        places.add(state._copies["model/0.weight"].data_ptr())
+    store.wait()
+    for number, weight in weights.items():
+        load_weights(model, store.path(number))
+        assert torch.equal(model[0].weight, weight) and len(places) == 1
+
+
 def test_wrappers_leave_no_trace_and_loading_is_strict(tmp_path):
     model, state, _ = dropout_run()
     state.model = torch.compile(model)
