@@ -174,9 +174,9 @@ class Checkpoints:
         if saving:
             saving.result()
 
-    def sweep(self) -> None:
+    def sweep(self, pattern: str = ".step_*") -> None:
         """Remove what an unfinished save or deletion left."""
-        for leftover in self.root.glob(".step_*"):
+        for leftover in self.root.glob(pattern):
             shutil.rmtree(leftover, ignore_errors=True)
 
     def _write(self, step: int, write: Writer, notes: dict[str, Any]) -> None:
@@ -222,5 +222,6 @@ class Checkpoints:
                 exchange(self.disks)
             self.world.each(publish if self.keeper else lambda: None, background=True)
         finally:
-            if self.keeper:
-                self.sweep()
+            if self.keeper:  # not every draft: a faster rank may have begun the next
+                self.sweep(draft.name)
+                self.sweep(".step_*.pruned")

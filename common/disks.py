@@ -31,7 +31,7 @@ class Disks:
 
             world.each(mark)
             self.homes = world.gather(next(rank for rank, path in enumerate(marks) if path.exists()))
-            marks[world.rank].unlink()
+            marks[world.rank].unlink(missing_ok=True)
         self.keepers = sorted(set(self.homes))
         self.keeper, self.shared = world.rank in self.keepers, len(self.keepers) == 1
         self._line = None if self.shared else world.line(self.keepers)

@@ -61,6 +61,7 @@ class Mirror:
         self._kept: set[int] = set()
         self._unwanted: set[int] = set()  # sealed, but damaged or past the step that this launch resumed from
         self._sent: dict[str, tuple[int, int]] = {}
+        self._in_transit: tuple[int, set[str]] = -1, set()
         if not (mark := local / ".holder").exists():
             with replacing(mark) as file:
                 file.write(uuid.uuid4().hex.encode())
@@ -120,7 +121,7 @@ class Mirror:
         self._begun = {step for step, _ in files}
         self.steps = {step for step, name in files if name == SEAL}
         self._kept = {step for step, name in files if name == checkpoints.KEEP} & self.steps
-        self._sent.clear()
+        self._sent, self._in_transit = {}, (-1, set())
         self.connected = True
 
     # ---- Down ----
@@ -197,6 +198,7 @@ class Mirror:
         self._unseal(step)  # never half a checkpoint in view
         self.store.remove_folder(f"checkpoints/{checkpoints.name_of(step)}")
         self._begun.discard(step)
+        self._in_transit = -1, set()
 
     def _upload(self, step: int, source: Path) -> None:
         def link(file: str, copy: str) -> None:
@@ -213,12 +215,15 @@ class Mirror:
                 return
             if (names := checkpoints.files_in(held)) != checkpoints.files_in(source) and source.exists():
                 raise Unreachable(f"cannot link or copy {source} for its upload")
-            if step in self._begun:
-                self._delete(step)
-            self._begun.add(step)
+            if self._in_transit[0] != step:  # else go on from the file at which an outage began
+                if step in self._begun:
+                    self._delete(step)
+                self._begun.add(step)
+                self._in_transit = step, set()
             files = {name: file_digest(held / name) for name in names if name != SEAL}
-            for name in files:
+            for name in sorted(files.keys() - self._in_transit[1]):
                 self.store.upload(held / name, f"{place}/{name}")
+                self._in_transit[1].add(name)
             self._hold()
             seal = {"format": FORMAT, "run_id": self.run_id, "step": step, "files": files}
             self.store.write(f"{place}/{SEAL}", json.dumps(seal | {"sha256": digest(seal)}, indent=2).encode())
@@ -227,7 +232,7 @@ class Mirror:
         finally:
             shutil.rmtree(held, ignore_errors=True)
 
-    def _catch_up(self, resumed: int, run_id: str, keep_last: int) -> None:
+    def _catch_up(self, resumed: int, run_id: str, keep_last: int, keep_every: int) -> None:
         """Upload the checkpoints that the store lacks, the newest first. With a slow line, some are skipped."""
         if not self.connected:
             ours = self.steps - self._unwanted
@@ -247,6 +252,7 @@ class Mirror:
             if step >= 0:
                 self._upload(step, local[step])
             spared = {*local, *sorted(self.steps)[-keep_last:], *self._kept}
+            spared |= {step for step in self.steps if keep_every and step % keep_every == 0}
             floor = math.inf if (keep_from := self.keep_from) is None else keep_from
             for old in sorted(old for old in self._begun - spared if old < min(floor, max(self.steps, default=-1))):
                 self._delete(old)
@@ -281,12 +287,14 @@ class Mirror:
                 self._complete = True
                 return
 
-    def start(self, resumed: int, run_id: str, keep_last: int) -> None:
+    def start(self, resumed: int, run_id: str, keep_last: int, keep_every: int) -> None:
         """From now on, keep the store up with the folder, in the background. `resumed` is -1 for a fresh start."""
         self._unwanted |= {step for step in self.steps if step > resumed}
         self.steps = self.steps if self.connected else set()
         self.store.patience_s = min(self.store.patience_s, 5)  # enough for a hiccup; `_keep_up` sits out the rest
-        self._worker = threading.Thread(target=self._keep_up, args=(resumed, run_id, keep_last), daemon=True)
+        self._worker = threading.Thread(
+            target=self._keep_up, args=(resumed, run_id, keep_last, keep_every), daemon=True
+        )
         self._worker.start()
 
     def wake(self, *_: object) -> None:
@@ -298,7 +306,10 @@ class Mirror:
             return
         self._over_at, self._last_patience_s = time.monotonic(), patience_s
         self.wake()
-        self._worker.join()
+        self._worker.join(3)
+        if self._worker.is_alive():
+            say(f"waiting for the mirror {self.url}; two Ctrl-Cs leave it as it is")
+            self._worker.join()
         step = max((step for step, _ in checkpoints.listed(self.local / "checkpoints")), default=None)
         if self._complete and self._unwanted:
             self._complete = False
@@ -315,8 +326,8 @@ class Mirror:
         if not self.connected or (self._worker and (self._worker.is_alive() or not self._complete)):
             return
         self.store.patience_s = 0
+        self._heart.join(HEARTBEAT_S + 5)
         with suppress(UserError, OSError):
-            self._heart.join()
             if self._worker:
                 self.send_record()
             self._hold()

@@ -37,6 +37,8 @@ def check_url(url: str, flag: str) -> None:
 def explain(error: BaseException) -> str:
     """A store's error in one line. A client may quote a header or a login, so the environment's secrets are masked."""
     text = str(error) if not getattr(error, "strerror", None) else reason(error)
+    if full := re.search("No space left on device|Disk quota exceeded", text):  # TensorStore says so after many paths
+        return full[0]
     for name, value in os.environ.items():
         if len(value.strip()) >= 6 and re.search("SECRET|TOKEN|PASSWORD|_KEY", name):
             text = text.replace(value.strip(), "***")
@@ -83,7 +85,7 @@ class Store:
         return fs, root.rstrip("/")
 
     def _attempt(self, verb: str, name: str, action: Callable[[Any, str], T]) -> T:
-        deadline, pause = time.monotonic() + self.patience_s, 0.25
+        failing_since, pause = None, 0.25
         while True:
             try:
                 fs, root = self._client = self._client or self._connect()
@@ -92,7 +94,9 @@ class Store:
                 raise
             except Exception as error:  # each store has its own kinds
                 self._client = self._client if self.flat else None  # a broken session does not heal
-                if isinstance(error, PermissionError | FileNotFoundError) or time.monotonic() + pause > deadline:
+                failing_since = failing_since or time.monotonic()
+                refused = isinstance(error, PermissionError | FileNotFoundError)
+                if refused or time.monotonic() + pause > failing_since + self.patience_s:
                     raise Unreachable(f"cannot {verb} {self.url}/{name}: {explain(error)}") from error
             time.sleep(pause)
             pause = min(2 * pause, 10)

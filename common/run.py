@@ -11,12 +11,14 @@ with Run(config, world, __file__, identity) as run:
 """
 
 import math
+import os
 import signal
 import textwrap
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +81,8 @@ class Run:
             self._cleanup.close()
             raise
         say(f"run folder: {self.place}" + ("" if self.flags.out_dir else " (to resume it, pass it as --out_dir)"))
+        if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and not (self.flags.out_dir or self.flags.remote):
+            warn("without --out_dir, each of torchrun's --max-restarts begins a new run from step 0")
         return self
 
     @property
@@ -157,7 +161,7 @@ class Run:
         def fetch(step: int) -> bool:
             if step == own or checkpoints.sound(root / checkpoints.name_of(step), set_aside=True):
                 return True
-            return bool(mirror and mirror.connected and ask(mirror, lambda: mirror.fetch(step)))
+            return bool(mirror and mirror.connected and ask(mirror, partial(mirror.fetch, step)))
 
         steps, mirror = {step for step, _ in checkpoints.listed(root)}, None
         if self.flags.remote:
@@ -238,8 +242,11 @@ class Run:
             self.metrics = Metrics(self.flags, self.dir, self.record, self.step, resumed=bool(self.checkpoint))
 
         self.world.first(open_metrics)
+        if 0 < self.flags.save_every < self.last_step - self.step and (reserve := getattr(state, "reserve", None)):
+            reserve()
         if self.mirror:
-            self.mirror.start(self.step if self.checkpoint else -1, self.record["run_id"], self.flags.keep_last)
+            resumed = self.step if self.checkpoint else -1
+            self.mirror.start(resumed, self.record["run_id"], self.flags.keep_last, self.flags.keep_every)
         self._interval = (self.step, self.train_time_s, 0)  # the last logged step, its time, and tokens since
         return self.step
 

@@ -142,6 +142,27 @@ def test_a_slow_line_never_holds_up_training_and_outlasts_the_pruning(tmp_path, 
     assert not checkpoints.damage(tmp_path / "store/checkpoints/step_00000002") and 10 in sealed(tmp_path / "store")
 
 
+def test_an_upload_goes_on_from_the_file_at_which_it_failed(tmp_path, monkeypatch):
+    written = []
+
+    def second_file_fails_once(verb, name):
+        written.extend([name.rpartition("/")[2]] * (verb == "write" and name.startswith("checkpoints")))
+        return written == ["checkpoint.json", "total"] and name.endswith("total")
+
+    failing(monkeypatch, second_file_fails_once)
+    train(tmp_path / "run", tmp_path / "store", steps=1)
+    assert written == ["checkpoint.json", "total", "total", "mirror.json"] and sealed(tmp_path / "store") == [1]
+
+
+def test_restarts_that_could_not_resume_are_warned_of(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
+    train(None, tmp_path / "store", out_dir=None, stop_at=2)
+    assert train(None, tmp_path / "store", out_dir=None).began == 2 and not capsys.readouterr().err
+    train(None, None, out_dir=None)
+    assert "--max-restarts" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("verb", ["read", "list", "write", "download"])
 def test_a_store_out_of_reach_never_starts_a_run_afresh(store, tmp_path, monkeypatch, verb):
     before = contents(store)

@@ -200,7 +200,7 @@ def test_a_failed_save_ends_the_run_and_prunes_nothing(short, tmp_path, monkeypa
     shutil.copytree(whole, run := tmp_path / "run")
 
     def full_disk(*_):
-        raise OSError(28, "No space left on device")
+        raise ValueError(f"RESOURCE_EXHAUSTED: Error writing {'/a/long/path' * 40} [ENOSPC No space left on device]")
 
     monkeypatch.setattr(jax_checkpoints.ocp.StandardCheckpointHandler, "finalize", full_disk)
     with pytest.raises(UserError, match="step_00000008: No space left"):

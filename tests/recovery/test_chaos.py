@@ -1,0 +1,42 @@
+"""A short campaign, and the judge that it relies on."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from bench import chaos
+from common.checkpoints import Checkpoints
+from common.devices import Machine
+from common.flags import RunFlags
+from common.state import TorchState
+from support import launch
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks with libraries loaded")
+def test_a_run_of_two_ranks_outlives_kills_and_mishaps_bit_for_bit():
+    said = launch("bench/chaos.py", "--script=train_gpt2_muon.py", "--ranks=2", "--kills=12", "--mishaps=0.5").stdout
+    counts = json.loads(said.splitlines()[-1])
+    assert counts["kills"] == 12 and counts["runs"] == counts["bit-identical"] >= 1
+    assert all(counts.get(blow) for blow in ("SIGKILL", "SIGTERM", "one rank", "all ranks"))
+    assert len(counts.keys() & chaos.AIMS.keys()) >= 3
+
+
+def finished(run, weight=1.0, rows=((1, 2.0), (2, 1.0))):
+    model = torch.nn.Linear(2, 2, bias=False)
+    torch.nn.init.constant_(model.weight, weight)
+    saved = Checkpoints(run / "checkpoints", machine := Machine(RunFlags(device="cpu")), 1, 0)
+    saved.save(2, TorchState(machine, model), {})
+    saved.wait()
+    (run / "metrics.jsonl").write_text("".join(json.dumps({"step": step, "loss": x}) + "\n" for step, x in rows))
+    return run
+
+
+def test_the_comparison_sees_one_bit_and_one_row(tmp_path):
+    whole = finished(tmp_path / "whole")
+    assert chaos.differences(finished(tmp_path / "same"), whole, 2) == {"same": True, "loss": 0, "weight": 0}
+    assert not chaos.differences(finished(tmp_path / "weight", weight=1 + 2**-23), whole, 2)["same"]
+    assert not chaos.differences(finished(tmp_path / "loss", rows=((1, 2.0), (2, 1 + 2**-52))), whole, 2)["same"]
+    with pytest.raises(chaos.Broken):
+        chaos.differences(finished(tmp_path / "twice", rows=((1, 2.0), (1, 2.0), (2, 1.0))), whole, 2)
