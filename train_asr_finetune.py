@@ -522,8 +522,7 @@ def assemble(c: Config, base: Pretrained, ears: Ears, vocabulary: Vocabulary, we
             below += [encoder.pos_conv_embed] + [encoder.layer_norm] * (not shape.do_stable_layer_norm)
         nn.ModuleList(below).requires_grad_(False)
     if c.grad_checkpoint:
-        net.gradient_checkpointing_enable({"use_reentrant": False})  # the other kind crashes DDP under layerdrop
-        net.disable_input_require_grads()
+        net.activation_checkpointing_enable({"use_reentrant": False})  # the other kind crashes DDP under layerdrop
     model = Recogniser(net, ears)
     model.fresh = fresh
     return model.train()
@@ -1041,7 +1040,7 @@ def train(
     parallel: nn.Module = model
     if machine.size > 1:
         options: dict[str, Any] = dict(find_unused_parameters=c.layerdrop > 0, gradient_as_bucket_view=True)
-        parallel = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, **options)
+        parallel = nn.parallel.DistributedDataParallel(model, forward_sync_buffers=False, **options)
     if machine.size > 1 or compiled:  # DDP regroups its sums after its first pass, which must not be a real step's
         backward(parallel, [], 0.0, machine)
     machine.seed_ranks_apart()

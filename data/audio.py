@@ -18,6 +18,7 @@ RATE = 16_000
 MAX_CLIP_SECONDS = 300  # of a clip with a transcript, as CTC's memory grows with the square. `stream` has no limit
 RATES = range(1_000, 768_001)
 SILENCE = 1e-4  # a clip whose samples span no more is silent: three steps of 16-bit audio
+NO_SAMPLES = "empty: it has no samples"
 BLOCK_SAMPLES = 1 << 23
 SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".au", ".caf", ".sph", ".m4a", ".webm")
 

@@ -62,7 +62,7 @@ def is_chapter(file: File) -> bool:
     return file.name.lower().endswith(CHAPTER)
 
 
-def _may_list(name: str) -> bool:
+def may_list(name: str) -> bool:
     name = name.lower()
     return (name.endswith(CHAPTER) or suffix(name) in LISTING_SUFFIXES) and not NOT_LISTINGS.fullmatch(name)
 
@@ -93,7 +93,7 @@ def _walk(root: Path, columns: Columns, refused: list[UserError]) -> list[File]:
             continue
         seen.add(real)
         names = [n for n in names if n.lower().endswith(("txt", "gz", "zst", *LISTING_SUFFIXES))]  # quick, first
-        files = [File.at(Path(folder, n)) for n in sorted(names) if _may_list(n) and not sources.hidden(n)]
+        files = [File.at(Path(folder, n)) for n in sorted(names) if may_list(n) and not sources.hidden(n)]
         found += (here := _only_listings(files, columns, refused))
         subfolders[:] = [] if here else sorted(name for name in subfolders if not sources.hidden(name))
     return found
@@ -124,12 +124,12 @@ def find(name: str, columns: Columns) -> list[File]:
     if is_url(name) or os.path.isfile(path):
         if isinstance(listing := sources.listing(name), File):
             return [listing]
-        files = _only_listings([file for file in listing if _may_list(file.name)], columns, refused)
+        files = _only_listings([file for file in listing if may_list(file.name)], columns, refused)
     else:
         matches = [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)))
         if not matches:
             raise UserError(f"{name} is no file or folder; check the path")
-        named = [File.at(m) for m in matches if m.is_file() and _may_list(m.name) and not sources.hidden(m.name)]
+        named = [File.at(m) for m in matches if m.is_file() and may_list(m.name) and not sources.hidden(m.name)]
         files = _only_listings(named, columns, refused)
         files += [file for match in matches if match.is_dir() for file in _walk(match, columns, refused)]
     if refused and not files and columns.needs_text:
