@@ -734,10 +734,9 @@ class Skips:
 
     def check(self, split: Split, counts: dict[str, int], tried: int, example: tuple[int, str]) -> None:
         """`counts` are of `tried` clips. What the index has dropped counts too."""
-        dropped = split.failed(chosen_filters(self.data.config))
-        total = {why: round(count * tried / len(split.kept)) for why, count in dropped.items()}
-        total, listed = dict(collections.Counter(total) + collections.Counter(counts)), len(split.listed)
-        if sum(total.values()) > speech.MAX_FAILED * (listed := round(listed * tried / len(split.kept))):
+        share, total = tried / len(split.kept), collections.Counter(counts)
+        total.update({why: round(n * share) for why, n in split.failed(chosen_filters(self.data.config)).items()})
+        if total.total() > speech.MAX_FAILED * (listed := round(len(split.listed) * share)):
             raise speech.too_many_failed(split.name, total, listed, f"{split.clips[example[0]].name} ({example[1]})")
         if sum(counts.values()) > 0.01 * tried and not self.warned:
             self.warned = True
@@ -895,7 +894,8 @@ def build_decoder(c: Config, data: Data) -> Decoder:
 def write_audit(data: Data, folder: Path) -> None:
     """The audit, the clips that are left out, and some that are not."""
     write_json(folder / "split_audit.json", data.audit)
-    speech.write_lines(folder / "skipped.jsonl", speech.dropped_rows(data.train, data.val))
+    if not (folder / "skipped.jsonl").exists():  # else it also names those that failed in training
+        speech.write_lines(folder / "skipped.jsonl", speech.dropped_rows(data.train, data.val))
     if not (wanted := data.config.audio_previews):
         return
     previews, rows = folder / "audio_previews", list[dict[str, Any]]()
@@ -1101,14 +1101,15 @@ def train(
         with run.clock():
             plan = next(planned)
             batches, sums = fetch(plan)
-            lr, factor, loss, grad_norm = learning_rate(c, step - 1), scale.factor, math.nan, math.nan
-            if sums["tokens"]:
+            lr, factor, row = learning_rate(c, step - 1), scale.factor, dict[str, Any]()
+            if sums["tokens"]:  # else all its clips have failed
                 optimizer.zero_grad()
                 totals = backward(parallel, batches, factor * machine.size / sums["tokens"], machine)
                 nll, sums["unaligned"] = machine.sum(totals).tolist()
                 loss = nll / sums["tokens"]
                 grads = [p.grad for p in trained if p.grad is not None]
                 grad_norm = nn.utils.get_total_norm(grads).item() / factor
+                row |= dict(loss=loss, grad_norm=grad_norm)
                 if accepts(step, loss, grad_norm, scale, run.notes):
                     torch._foreach_mul_(grads, min(1.0, (c.clip or math.inf) / (grad_norm + 1e-6)) / factor)
                     for group in optimizer.param_groups:
@@ -1117,8 +1118,8 @@ def train(
             machine.synchronize()
         run.notes["cursor"] = epoch, position = plan[-1].next
         recent.update(sums)
-        row = dict(
-            loss=loss, lr=lr, grad_norm=grad_norm, epoch=epoch + position / plan[-1].of, audio_s=sums["seconds"],
+        row |= dict(
+            lr=lr, epoch=epoch + position / plan[-1].of, audio_s=sums["seconds"],
             audio_s_per_s=recent["seconds"] / (run.train_time_s - since), data_wait_s=recent["waited"],
             padding=1 - recent["seconds"] / recent["padded"] if recent["padded"] else 0.0,
             skipped_clips=sum(run.notes["skipped"].values()), nonfinite_steps=run.notes.get("nonfinite", 0),

@@ -98,7 +98,7 @@ def _examine(row: Row, reading: Reading) -> tuple[dict[str, Any], bytes | None]:
     text, content = reading.normalise(row.text), None
     path = os.path.abspath(row.path) if is_local else redact(row.path or row.place)
     entry = dict(path=os.fsencode(path), raw=row.text, text=text, fault=None, seconds=row.seconds or 0.0)
-    entry |= dict(offset=row.offset, audio_hash=0, text_hash=_hash(text), speaker_hash=_hash(row.speaker))
+    entry |= dict(offset=row.offset, audio_hash=0, text_hash=_hash(text), speaker_hash=_hash(row.speaker.casefold()))
     try:
         sound = sound_of(row)
         content = sound.file if isinstance(sound.file, bytes) else None

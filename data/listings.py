@@ -3,7 +3,6 @@
 Parquet with embedded audio, NeMo manifests, Common Voice TSV, LibriSpeech trees, and metadata.csv or metadata.jsonl.
 """
 
-import glob
 import itertools
 import math
 import os
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 
 from common.console import UserError, say
 from data import records, sources
-from data.files import File, decode, is_url, reading, suffix
+from data.files import COMPRESSED_SUFFIXES, File, decode, is_url, reading, suffix
 from data.records import PlainText, field, find_column, missing_column
 
 AUDIO_COLUMNS = ("audio", "audio_filepath", "file_name", "path", "audio_path", "wav_filename", "filename", "file")
@@ -25,10 +24,12 @@ SPEAKER_COLUMNS = ("speaker", "speaker_id", "client_id")
 MAX_CELL_CHARS = 100_000  # of a transcript, a path or a speaker
 LISTING_SUFFIXES = (".parquet", *records.JSON_SUFFIXES, *records.CSV_SUFFIXES)
 CHAPTER = ".trans.txt"
+ENDINGS = (CHAPTER, *LISTING_SUFFIXES, *COMPRESSED_SUFFIXES)
 DURATIONS = "clip_durations.tsv"
 NOT_LISTINGS = re.compile(rf"{DURATIONS}|reported\.tsv|(un)?validated_sentences\.tsv|{sources.METADATA.pattern}")
 SPLITS = {"train": "train", "test": "test", "other": "other", "validated": "validated", "invalidated": "invalidated"}
 SPLITS |= dict.fromkeys(("dev", "val", "valid", "validation"), "validation")
+PIPED_ROW = re.compile(r'"?[\w./-]*\d[\w.]*"? *\|')
 QUOTED_CELL = re.compile(r'"((?:[^"]|"")*+)"')
 
 
@@ -92,7 +93,7 @@ def _walk(root: Path, columns: Columns, refused: list[UserError]) -> list[File]:
             subfolders.clear()
             continue
         seen.add(real)
-        names = [n for n in names if n.lower().endswith(("txt", "gz", "zst", *LISTING_SUFFIXES))]  # quick, first
+        names = [n for n in names if n.lower().endswith(ENDINGS)]  # quick, first
         files = [File.at(Path(folder, n)) for n in sorted(names) if may_list(n) and not sources.hidden(n)]
         found += (here := _only_listings(files, columns, refused))
         subfolders[:] = [] if here else sorted(name for name in subfolders if not sources.hidden(name))
@@ -120,13 +121,13 @@ def find(name: str, columns: Columns) -> list[File]:
     """The listings that a file, folder, glob or URL means, in order. Empty if it has none."""
     if not name:
         raise UserError("a source of recordings has an empty name; is a shell variable unset?")
-    path, refused = Path(name).expanduser(), list[UserError]()
+    path, refused = Path(os.path.expanduser(name)), list[UserError]()
     if is_url(name) or os.path.isfile(path):
         if isinstance(listing := sources.listing(name), File):
             return [listing]
         files = _only_listings([file for file in listing if may_list(file.name)], columns, refused)
     else:
-        matches = [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        matches = [path] if os.path.exists(path) else sorted(map(Path, sources.matching(path)))
         if not matches:
             raise UserError(f"{name} is no file or folder; check the path")
         named = [File.at(m) for m in matches if m.is_file() and may_list(m.name) and not sources.hidden(m.name)]
@@ -196,20 +197,31 @@ def _chapter_rows(file: File, columns: Columns) -> Iterator[Row]:
         yield Row(place, _locate(name, [folder_of(file)], (".flac", ".wav")), "".join(text), name.partition("-")[0])
 
 
+def _unquoted(cell: str) -> str:
+    """In a table without quoting, a spreadsheet quotes the cells that hold quotes all the same."""
+    return match[1].replace('""', '"') if '""' in cell and (match := QUOTED_CELL.fullmatch(cell)) else cell
+
+
 def _piped_rows(file: File, columns: Columns) -> Iterator[Row]:
     """LJSpeech's own metadata.csv: `id|text|text with numbers spelt out`, with no header and no quoting."""
+    folders = [os.path.join(folder_of(file), "wavs"), folder_of(file)]
     for place, line in _lines(file, columns.encoding):
-        name, *texts = (_cell(cell, place, "cell") for cell in line.split("|"))
-        path = _locate(name, [os.path.join(folder_of(file), "wavs"), folder_of(file)], (".wav", ".flac", ""))
-        yield Row(place, path, next(filter(None, reversed(texts)), ""))
+        name, *texts = (_cell(cell, place, "cell") for cell in line.rstrip("| ").split("|"))
+        if len(texts) > 2:
+            raise UserError(f"{place} has {len(texts) + 1} cells, not `id|text|spelt-out text`; add a header line")
+        if "|" not in line or line.startswith(("#", "sep=")):
+            say(f"data: passing over {place}, which is no row", stderr=True)
+        elif name or texts:
+            text = _unquoted(texts[-1]) if texts else ""
+            yield Row(place, _locate(name.strip('"'), folders, (".wav", ".flac", "")), text)
 
 
 def _is_piped(file: File, columns: Columns) -> bool:
     if not file.name.lower().endswith(".csv"):
         return False
     top = [line for _, line in itertools.islice(_lines(file, columns.encoding), records.MAX_TITLE_ROWS)]
-    has_header = any(find_column(re.split(r'["|,;\t]', line), columns.wanted[0]) for line in top)
-    return bool(top) and not has_header and all(re.match(r"[\w./-]*\d[\w.]*\|", line) for line in top)
+    has_header = any(find_column(re.split(r'["|,;\t]', line[:4096]), columns.wanted[0]) for line in top)
+    return not has_header and 2 * sum(bool(PIPED_ROW.match(line[:300])) for line in top) >= max(1, len(top))
 
 
 def durations_file(file: File) -> File | None:
@@ -241,13 +253,15 @@ def _table_rows(file: File, columns: Columns) -> Iterator[Row]:
         read = [*filter(None, _choose(records.parquet_schema(file).names, file.url, columns)), "duration", "offset"]
     layouts: dict[tuple[str, ...], list[str | None]] = {}
     # Common Voice's sentences hold unpaired quotes, which would swallow the rows after them.
-    for place, record in records.read(file, read, columns.encoding, "--audio_column", quoting=not is_tsv):
+    found = records.read(file, read, columns.encoding, "--audio_column", quoting=not is_tsv)
+    top = list(itertools.islice(found, 100))  # a JSON record may leave out what is null
+    if keys := [key for _, record in top if isinstance(record, dict) for key in record]:
+        _choose(list(dict.fromkeys(keys)), top[0][0], columns)
+    for place, record in itertools.chain(top, found):
         if not isinstance(record, dict):
             what = "plain text" if isinstance(record, PlainText) else "no JSON object"
             raise UserError(f'{place} is {what}; a row looks like {{"audio_filepath": "a.wav", "text": "hello"}}')
         if (names := tuple(record)) not in layouts:
-            if not layouts:  # a later record that lacks a column has a null there
-                _choose(names, place, columns)
             layouts[names] = [find_column(names, choices) for choices in (*wanted, ["duration"], ["offset"])]
         audio, text, speaker, seconds, offset = (record.get(name) for name in layouts[names])
         content = audio if isinstance(audio, bytes) else None
@@ -257,10 +271,11 @@ def _table_rows(file: File, columns: Columns) -> Iterator[Row]:
                 raise UserError(f"{place} has audio bytes that are not binary; give the audio's path")
         path = "" if isinstance(audio, bytes) else _cell(audio, place, "audio")
         text, start = _cell(text, place, "transcript"), _seconds(offset)
-        if is_tsv:  # a spreadsheet quotes some cells all the same
-            path = match[1] if (match := QUOTED_CELL.fullmatch(path)) else path
-            text = match[1].replace('""', '"') if '""' in text and (match := QUOTED_CELL.fullmatch(text)) else text
-        if _cell(offset, place, "offset") and (start is None or (_seconds(seconds) is None and seconds)):
+        if is_tsv:
+            path, text = path.strip('"'), _unquoted(text)
+        if _cell(offset, place, "offset") and (
+            start is None or (_seconds(seconds) is None and _cell(seconds, place, "duration"))
+        ):
             raise UserError(f"{place} has the offset {offset!r:.40} and duration {seconds!r:.40}; give them in seconds")
         length = _seconds(seconds) or durations.get(path)
         path = _locate(path, folders) if content is None else f"{place} ({path})" if path else place

@@ -12,7 +12,7 @@ from common.console import UserError, reason
 from common.files import digest, read_json
 
 BLANK, UNKNOWN, DELIMITER = "<pad>", "<unk>", "|"
-MODEL_FILE = "tokenizer.model"
+MODEL_FILE = "sentencepiece.model"  # transformers would read a tokenizer.model in place of vocab.json, and fail
 RESERVED = str.maketrans("|▁\0\ufeff", "    ")  # the first two stand for a space in the vocabularies
 LOOSE_APOSTROPHE = re.compile(r"(?<![^\s'])'|'(?![^\s'])")
 
@@ -95,7 +95,8 @@ class Vocabulary:
     def load(path: Path, size: int | None = None, blank: int | None = None) -> "Vocabulary":
         """A SentencePiece model, a vocab.json, or a folder with either. `size` and `blank` are those of a head."""
         if path.is_dir():
-            path = path / (MODEL_FILE if (path / MODEL_FILE).exists() else "vocab.json")
+            names = (MODEL_FILE, "vocab.json", "tokenizer.model")
+            path = next((path / name for name in names if (path / name).exists()), path / "vocab.json")
         if not path.is_file():
             raise UserError(f"{path} does not exist; name a vocabulary, or make one with --tokenizer char")
         if path.suffix != ".json":

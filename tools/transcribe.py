@@ -15,7 +15,6 @@ if __name__ == "__main__":
 
 import collections
 import contextlib
-import glob
 import itertools
 import os
 from collections.abc import Iterator
@@ -82,14 +81,12 @@ from data.vocabulary import Normaliser, Vocabulary
 
 def recordings(name: str, columns: Columns) -> Iterator[Row]:
     """A folder's listings if it has any, else its audio files. A wrong name is refused before the first row."""
-    is_one = not glob.has_magic(name) and suffix(name.partition("?")[0] if is_url(name) else name)
-    if not (is_url(name) or os.path.exists(path := os.path.expanduser(name)) or glob.glob(path, recursive=True)):
-        raise UserError(f"{name} is no file or folder; check the path")
-    if os.path.isfile(os.path.expanduser(name)):
-        if not listings.may_list(Path(name).name):
-            return iter([Row(name, os.path.expanduser(name))])
-    elif is_url(name) and is_one in audio.SUFFIXES:
-        return iter([Row(name, name)])
+    path = os.path.expanduser(name)
+    if is_url(name):
+        if suffix(name.partition("?")[0]) in audio.SUFFIXES and "*" not in name:
+            return iter([Row(name, name)])
+    elif os.path.isfile(path) and not listings.may_list(Path(path).name):
+        return iter([Row(name, path)])
     if files := listings.find(name, columns):
         return (row for file in files for row in listings.rows(file, columns))
     found = sources.listing(name)

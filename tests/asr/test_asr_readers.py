@@ -165,9 +165,11 @@ def test_every_layout_reads_the_same_however_it_is_saved(home, name):
         ("a.jsonl", MANIFEST.replace("0.5", "null").encode(), {}),
         ("a.jsonl", MANIFEST.replace("0.5", '"0,5"').encode(), {}),
         ("a.json", f"[{MANIFEST.strip().replace(chr(10), ',')}]".encode(), {}),
+        ("metadata.csv", f'My voice\n"clips/0" |"He said ""no"|\n||\nclips/1|{TEXTS[1]}\nclips/2|null'.encode(), {}),
+        ("a.jsonl", MANIFEST.replace("0.5", 'NaN, "offset": 0').encode(), {}),
         ("a.jsonl.gz", gzip.compress(MANIFEST.encode()), {}),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_other_habits_give_the_clean_result(home, name, content, columns):
     (home / name).write_bytes(content)
@@ -221,6 +223,7 @@ def test_segments_and_common_voices_durations(home):
         ({"a.jsonl": '{"path": "a", "text": "\\ud800"}'}, "line 1 has half a surrogate"),
         ({"a.jsonl": '{"path": "a", "text": "b", "offset": "0:07"}'}, "give them in seconds"),
         ({"a.jsonl": '{"path": "a", "text": "%s"}' % ("b" * 100_001)}, "over 100,000 characters"),
+        ({"a.csv": "1|a|b|c"}, "line 1 has 4 cells"),
         ({"a.jsonl": "\n"}, "lists no recordings"),
         ({}, "holds no list of recordings"),
     ],
@@ -278,12 +281,15 @@ def test_a_mangled_listing_is_read_or_refused_and_never_crashes(home, name):
 
 
 def test_the_index_follows_its_listing_and_mended_clips_and_survives_damage(home):
-    (path := home / "a.jsonl").write_text(MANIFEST.replace('"null"', "null"), encoding="utf-8")
+    (path := home / "a.jsonl").write_text(
+        MANIFEST.replace('"null"', "null").replace('"text"', '"note"', 1), encoding="utf-8"
+    )
     (home / "clips/0.wav").rename(home / "away")
     clips = index(home.parent, path)
     assert [clips.fault(i).partition(":")[0] for i in range(3)] == ["missing", "", "no transcript"]
     (home / "away").rename(home / "clips/0.wav")
-    assert index(home.parent, path).is_faulty.tolist() == [False, False, True]
+    assert index(home.parent, path).is_faulty.tolist() == [True, False, True]
+    assert index(home.parent, path).fault(0) == "no transcript"
     path.write_text(MANIFEST, encoding="utf-8")
     identity = index(home.parent, path).identity(np.arange(3))
     for cached in (home.parent / ".cache").glob("*.arrow"):
@@ -349,7 +355,7 @@ def test_normalising():
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(st.text(st.characters(codec="utf-8") | st.sampled_from("' aЇ-"), max_size=12))
+@given(st.text("' aЇİß-|▁’\u0301\0\u2028😀<", max_size=12))
 def test_a_character_vocabulary_spells_any_normalised_text_back(raw):
     text = Normaliser()(raw)
     vocabulary = Vocabulary.of_characters(characters([text]))
