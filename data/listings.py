@@ -197,9 +197,10 @@ def _chapter_rows(file: File, columns: Columns) -> Iterator[Row]:
         yield Row(place, _locate(name, [folder_of(file)], (".flac", ".wav")), "".join(text), name.partition("-")[0])
 
 
-def _unquoted(cell: str) -> str:
+def _unquoted(cell: str, all_are: bool = False) -> str:
     """In a table without quoting, a spreadsheet quotes the cells that hold quotes all the same."""
-    return match[1].replace('""', '"') if '""' in cell and (match := QUOTED_CELL.fullmatch(cell)) else cell
+    match = QUOTED_CELL.fullmatch(cell) if all_are or '""' in cell else None
+    return match[1].replace('""', '"') if match else cell
 
 
 def _piped_rows(file: File, columns: Columns) -> Iterator[Row]:
@@ -212,7 +213,7 @@ def _piped_rows(file: File, columns: Columns) -> Iterator[Row]:
         if "|" not in line or line.startswith(("#", "sep=")):
             say(f"data: passing over {place}, which is no row", stderr=True)
         elif name or texts:
-            text = _unquoted(texts[-1]) if texts else ""
+            text = _unquoted(texts[-1], name.startswith('"')) if texts else ""
             yield Row(place, _locate(name.strip('"'), folders, (".wav", ".flac", "")), text)
 
 
