@@ -10,8 +10,8 @@ from data.files import is_url
 from tools._trained import Trained
 
 PLACES = "data val_data tokenizer out_dir log_dir init_from start_from_dir resume_from resume_from_checkpoint"
-PLACES += " chat_template mllog"
-PRIVATE = ("wandb", "coordinator_address")
+PLACES += " chat_template mllog coord_check_sweep_dir"
+PRIVATE = ("wandb", "trackio", "remote", "s3_bucket", "master_ip", "coordinator_address")  # and flags that start so
 FIGURES = {"loss": "training loss", "val_loss": "validation loss", "val_bpb": "validation bits per byte"}
 
 
@@ -42,7 +42,10 @@ def figures(model: Trained, parameters: int) -> dict[str, str]:
     table["steps"] = f"{step:,}" + (f" of {model.run.flags['steps']:,}" if step < model.run.flags["steps"] else "")
     if tokens := model.notes["notes"].get("tokens"):
         table["training tokens"] = f"{tokens:,}"
-    table["training time"] = duration(model.notes["train_time_s"])
+    if branches := model.run.record.get("merged"):
+        table["branches merged"] = f"{len(branches)}; the data and flags below are the first one's"
+    else:
+        table["training time"] = duration(model.notes["train_time_s"])
     for key, name in FIGURES.items():
         if rows := [row for row in model.run.rows if row.get(key) is not None and row["step"] <= step]:
             table[name] = f"{rows[-1][key]:.4f}" + f" (at step {rows[-1]['step']:,})" * (rows[-1]["step"] != step)

@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
+from common.console import UserError
 from common.files import write_json
 from data.tokenizer import PROBE, Tokenizer
 
@@ -40,14 +41,21 @@ def from_characters(ours: Tokenizer) -> tokenizers.Tokenizer:
 
 
 def from_sentencepiece(ours: Any) -> tokenizers.Tokenizer:
-    from sentencepiece import sentencepiece_model_pb2
+    try:
+        from sentencepiece import sentencepiece_model_pb2
+    except ImportError:
+        raise UserError("converting a SentencePiece model needs protobuf; run: pip install protobuf") from None
 
     proto = sentencepiece_model_pb2.ModelProto.FromString(ours.file[1])
     trainer, rules, pieces = proto.trainer_spec, proto.normalizer_spec, list(proto.pieces)
     special = [p.piece for p in pieces if p.type in (p.CONTROL, p.UNKNOWN)]
     whole = sorted((p.piece for p in pieces if p.type == p.USER_DEFINED), key=len, reverse=True)
-    # Text must not turn into a special or a byte token by being spelled like one, so it is parted there.
-    marks = [f"{re.escape(p[0])}(?={re.escape(p[1:])})" for p in special] + [r"<(?=0x[0-9A-F]{2}>)"]
+    # Text must not turn into a special or a byte token by being spelled like one, so it is parted after its first
+    # character. Parting would make two unknown tokens of one, so an unknown first character is swapped for another.
+    parted, swapped = [r"<(?=0x[0-9A-F]{2}>)"] * trainer.byte_fallback, []
+    for piece in special:
+        is_known = trainer.byte_fallback or piece[0] in ours.pieces
+        (parted if is_known else swapped).append(f"{re.escape(piece[0])}(?={re.escape(piece[1:])})")
     splits = [pre_tokenizers.Split(Regex("|".join(map(re.escape, whole))), "isolated")] if whole else []
     if trainer.model_type == trainer.UNIGRAM:
         scores = [(p.piece, p.score) for p in pieces]
@@ -64,9 +72,11 @@ def from_sentencepiece(ours: Any) -> tokenizers.Tokenizer:
             {p.piece: i for i, p in enumerate(pieces)}, merges, unk_token=ours.pieces[ours.model.unk_id()],
             fuse_unk=True, byte_fallback=trainer.byte_fallback, ignore_merges=bool(whole),
         )  # fmt: skip
-    if trainer.model_type == trainer.UNIGRAM or whole:
-        splits.append(pre_tokenizers.Split(Regex("|".join(marks)), "merged_with_previous"))
+    if parted and (trainer.model_type == trainer.UNIGRAM or whole):
+        splits.append(pre_tokenizers.Split(Regex("|".join(parted)), "merged_with_previous"))
     steps: list[Any] = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    if swapped and not whole:
+        steps.append(normalizers.Replace(Regex("|".join(swapped)), "\U0010ffff"))
     if rules.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +|[ ▁]+\z|(?<= ) +"), ""))
     steps += [normalizers.Prepend("▁")] * rules.add_dummy_prefix + [normalizers.Replace(" ", "▁")]

@@ -4,7 +4,6 @@ import importlib.util
 import re
 from pathlib import Path
 
-from common import checkpoints
 from common.console import UserError, warn
 from data import tokenizer as tokenizers
 from data.files import is_url
@@ -58,8 +57,7 @@ def load(flags: ModelFlags) -> Trained:
         model = load_run(run, flags.device)
         if (run.path / "tokenizer").exists():
             model.tokenizer = tokenizers.load(str(run.path.resolve() / "tokenizer"))
-        is_last = model.notes["step"] == max(step for step, _ in checkpoints.listed(model.checkpoint.parent))
-        if not is_last and any(run.script_name in resume["edited"] for resume in run.record["resumes"]):
+        if not model.is_newest and any(run.script_name in resume["edited"] for resume in run.record["resumes"]):
             warn(f"{run.script_name} was edited during the run, and this earlier checkpoint gets its latest version")
     else:
         need(f"the Hugging Face model {flags.run}", "torch", "transformers")

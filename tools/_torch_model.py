@@ -57,18 +57,20 @@ class TorchModel(Trained):
         markers = {"bos_token": theirs.bos_token, "eos_token": theirs.eos_token}
         self.tokenizer = tokenizers.HuggingFace(name, theirs.backend_tokenizer.to_str().encode(), markers)
         self.original_tokenizer, self.chat = theirs, theirs if theirs.chat_template else None
+        self.opening = tuple(i for i in theirs.encode("a")[:1] if i == theirs.bos_token_id)
 
     @property
     def stop_ids(self) -> list[int]:
         """A chat template ends a turn with a special token of its own choice."""
-        ends = []
+        if not self.original_tokenizer:
+            return super().stop_ids
+        ends = [self.original_tokenizer.eos_token_id]
         if self.chat:
             turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "ANSWER"}]
             rest = self.chat.apply_chat_template(turns, tokenize=False).rpartition("ANSWER")[2]
             special = {i for i, token in self.chat.added_tokens_decoder.items() if token.special}
-            ends = [i for i in self.chat.encode(rest, add_special_tokens=False) if i in special][:1]
-            ends += [self.chat.eos_token_id]
-        return [i for i in dict.fromkeys(ends or super().stop_ids) if i is not None]
+            ends += [i for i in self.chat.encode(rest, add_special_tokens=False) if i in special][:1]
+        return [i for i in dict.fromkeys(ends) if i is not None]
 
 
 class TorchRun(TorchModel):

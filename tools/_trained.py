@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from common import folder
+from common import checkpoints, folder
 from common.console import Stop, UserError, reason
 from common.files import read_json
 from common.metrics import read_rows
@@ -46,11 +46,12 @@ class RunFolder:
 
     @staticmethod
     def around(named: Path) -> "RunFolder | None":
-        path = named.resolve()
-        up = 1 if path.name == "checkpoints" else 2 if path.parent.name == "checkpoints" else 0
-        path = path.parents[up - 1] if up else named
-        is_run = (path / "config.json").is_file() and "run_id" in read_json(path / "config.json")
-        return RunFolder(path, named) if is_run else None
+        for path in (named, named.absolute(), named.resolve()):  # checkpoints/ may be a link, or `named` itself
+            up = 1 if path.name == "checkpoints" else 2 if path.parent.name == "checkpoints" else 0
+            path = path.parents[up - 1] if up else path
+            if (path / "config.json").is_file() and "run_id" in read_json(path / "config.json"):
+                return RunFolder(path, named)
+        return None
 
     @property
     def is_speech(self) -> bool:
@@ -107,6 +108,7 @@ class Trained:
     checkpoint: Path
     notes: dict[str, Any]  # the checkpoint's step, training time and the script's own notes
     tokenizer: Tokenizer | None = None
+    opening: tuple[int, ...] = ()  # what a pretrained model's tokenizer puts before every text
     chat: Any = None  # transformers' tokenizer, where the model has a chat template
     chats = False  # it was trained on that template
 
@@ -131,6 +133,10 @@ class Trained:
             self.logits(np.zeros((1, length), np.int64))
         except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
             raise UserError(f"the model cannot take {length:,} tokens ({reason(error)}); lower --seq_len") from error
+
+    @property
+    def is_newest(self) -> bool:
+        return all(step <= self.notes["step"] for step, _ in checkpoints.listed(self.checkpoint.parent))
 
     def text_tokenizer(self) -> Tokenizer:
         if not self.tokenizer:

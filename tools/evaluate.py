@@ -30,7 +30,7 @@ from tools._model_flags import ModelFlags, parse
 class Config(ModelFlags):
     # -- What to measure
     data: tuple[str, ...] = ()
-    """Text or token shards, as the training scripts take them. All of it is scored, each document on its own."""
+    """Text or token shards, as the training scripts take them. Each document is scored on its own."""
     choices: tuple[str, ...] = ()
     """Files of questions in HellaSwag's layout: ctx, endings and label. Each file gets a score."""
     max_tokens: int | None = None
@@ -128,7 +128,7 @@ class Reader:
 
     def windows(self, inputs: list[Input], limit: int | None) -> Iterator[Window]:
         left = limit or math.inf
-        for parts in self._documents(inputs, limit):
+        for parts in self._documents(inputs, limit and limit + self.context):
             self.documents += 1
             for ids, scored in rolling(parts, self.context):
                 extra = int(max(0, scored - left))
@@ -225,8 +225,9 @@ def repeat_validation(model: Trained, context: int) -> dict[str, Any]:
 # ---- Multiple choice ----
 
 
-def ending_windows(question: Question, tokenizer: Tokenizer, context: int) -> Iterator[Window]:
+def ending_windows(question: Question, model: Trained, context: int) -> Iterator[Window]:
     """An ending is tokenized with its context, a space between them. Its tokens are those past the context's own."""
+    tokenizer = model.text_tokenizer()
     start = tokenizer.encode(question.context.rstrip())
     if not start and tokenizer.separator is None:
         raise UserError(f"{question.place} has an empty context, and the model has no token to start from; give it one")
@@ -237,12 +238,13 @@ def ending_windows(question: Question, tokenizer: Tokenizer, context: int) -> It
                 f"{question.place} has an ending of {len(own):,} tokens, and 1 to {context:,} fit the context; shorten "
                 "it or raise --seq_len"
             )
-        yield Window(np.array((start or [tokenizer.separator]) + own)[-context - 1 :], len(own))
+        before = [*model.opening, *start] or [tokenizer.separator]
+        yield Window(np.array(before + own)[-context - 1 :], len(own))
 
 
 def score_choices(model: Trained, asked: list[Question], context: int) -> dict[str, Any]:
     """acc takes the likeliest ending, and acc_norm the likeliest for each of its characters."""
-    windows = [window for question in asked for window in ending_windows(question, model.text_tokenizer(), context)]
+    windows = [window for question in asked for window in ending_windows(question, model, context)]
     nats = iter([nats.sum() for _, nats in losses(model, windows)])
     right = np.zeros(2)
     for question in asked:

@@ -35,8 +35,9 @@ class Config(ModelFlags):
 
 if __name__ == "__main__":
     typed_config = parse(Config, __doc__)  # answers --help and a mistyped flag before the slow imports
-    from tools._load import need
+    from tools._load import find_run, need
 
+    launch(lambda: find_run(typed_config.run))
     launch(lambda: need("exporting a run", "torch", "transformers"))
 
 import numpy as np
@@ -46,7 +47,6 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from common import checkpoints
 from common.files import read_json, sync, write_json, writing
 from common.state import model_tensors
 from tools import _hf_tokenizer, _native
@@ -233,8 +233,7 @@ def main(config: Config) -> Path:
                 )
             if run.is_lora and not architecture:
                 remarks.append("Its code builds on the base model, which loading must be able to find.")
-            is_newest = step == checkpoints.listed(model.checkpoint.parent)[-1][0]
-            if plot := is_newest and (run.path / "loss.png").exists():
+            if plot := model.is_newest and (run.path / "loss.png").exists():
                 shutil.copyfile(run.path / "loss.png", draft / "loss.png")
             weights = model.weights.values() if run.is_jax else model.module.parameters()
             count = sum(int(np.prod(weight.shape)) for weight in weights)

@@ -101,7 +101,7 @@ def prompt_ids(model: Trained, prompt: str, chat: bool) -> list[int]:
     if chat:
         turns = [{"role": "user", "content": prompt}]
         return model.chat.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
-    if ids := model.chat.encode(prompt) if model.chat else tokenizer.encode(prompt):
+    if ids := [*model.opening, *tokenizer.encode(prompt)]:
         return ids
     if tokenizer.separator is None:
         raise UserError("the model's tokenizer has no token that starts a document; give a --prompt")
