@@ -13,6 +13,7 @@ trainsheet new SCRIPT FOLDER           copy a script, with common/ and data/, in
 # A missing module, and the extra that installs it.
 EXTRAS = {"torch": "torch", "jax": "jax", "flax": "jax", "optax": "jax", "orbax": "jax", "transformers": "lora"}
 EXTRAS |= dict.fromkeys(("soundfile", "soxr", "jiwer", "threadpoolctl"), "speech")
+OWN_EXTRAS = {"train_asr_finetune": "speech", "transcribe": "speech", "train_lora": "lora", "export": "export"}
 
 
 def scripts() -> dict[str, Path]:
@@ -49,7 +50,8 @@ def dispatch(words: list[str]) -> None:
         except ModuleNotFoundError as error:
             if error.name not in EXTRAS:
                 raise
-            advice = f"install Trainsheet again with its [{EXTRAS[error.name]}] extra"
+            own = error.name in ("torch", "transformers") and OWN_EXTRAS.get(path.stem)
+            advice = f"install Trainsheet again with its [{own or EXTRAS[error.name]}] extra"
             raise UserError(f"{path.stem} needs {error.name}; {advice}") from error
 
 
