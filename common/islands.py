@@ -243,6 +243,7 @@ class Island(Run):
             # These weights lack the step's outer update, so they must never pass for the step's checkpoint.
             aside = Checkpoints(self.dir / "unsynced", self.world, keep_last=1, keep_every=0)
             self._blame(str(error))
+            self.checkpoints.wait()  # a snapshot reuses the memory of the one before
             if self.state:
                 aside.save(self.step, self.state, {"train_time_s": self.train_time_s, "notes": dict(self.notes)})
                 aside.wait()
