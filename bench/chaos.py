@@ -72,7 +72,7 @@ TINY = {  # dropout is on where there is any
     "train_tpu_jax.py": "--hidden_size 32 --intermediate_size 48 --num_hidden_layers 1 --num_reasoning_layers 0"
     " --max_seq_length 32 --val_tokens 256",
 }
-NO_DROPOUT = {"train_lora.py": "--lora_dropout 0", "train_asr_finetune.py": "--dropout 0"}
+ANY_RANKS = {"train_lora.py": "--lora_dropout 0", "train_asr_finetune.py": "--dropout 0 --batches_per_step 4"}
 # A moment to aim at: which file operations of rank 0 belong to it, and how many of them may pass first.
 AIMS = {
     "start-up": (r"", 70),
@@ -137,6 +137,8 @@ def preload(source: str, jax: bool) -> None:
     """Import what the script will, once for all launches. A module that is left out only costs time."""
     names = "jax flax.nnx optax orbax.checkpoint" if jax else "torch torch._dynamo torch.distributed.fsdp"
     names += " matplotlib.figure matplotlib.backends.backend_agg fsspec.implementations.local"
+    if "data.chat" in source:
+        names += " transformers.models.auto.tokenization_auto transformers.tokenization_utils_tokenizers jinja2"
     if "import transformers" in source:
         speech = "modeling_wav2vec2_bert", "feature_extraction_seamless_m4t", "processing_wav2vec2_bert"
         names += " transformers.models.auto.modeling_auto transformers.models.wav2vec2.tokenization_wav2vec2"
@@ -441,7 +443,7 @@ class Campaign:
 def one_script(config: Config, given: list[str]) -> None:
     if not (script := Path(str(config.script))).exists() and not (script := ROOT / script).exists():
         raise UserError(f"--script {config.script} does not exist; check the path")
-    tiny = f"--preset smoke {TINY.get(script.name, '')} {NO_DROPOUT.get(script.name, '') * (len(config.ranks) > 1)}"
+    tiny = f"--preset smoke {TINY.get(script.name, '')} {ANY_RANKS.get(script.name, '') * (len(config.ranks) > 1)}"
     rhythm = f"--steps {config.steps} --log_every 1 --val_every {config.steps // 2} --save_every 2 --keep_last 2"
     home = Path(tempfile.mkdtemp(prefix="chaos-"))
     usual = {"OMP_NUM_THREADS": "1", "TRAINSHEET_HEARTBEAT_S": "0.3", "JAX_COMPILATION_CACHE_DIR": str(home / "xla")}

@@ -100,7 +100,7 @@ class Mirror:
             config = folder.parse_config(text, f"{self.url}/config.json")
             self.check(config)
             self.run_id = config["run_id"]
-        elif foreign := [name for name in self.store.list(deep=False) if name in folder.OURS]:
+        elif not self._sent and (foreign := [name for name in self.store.list(deep=False) if name in folder.OURS]):
             raise UserError(f"{self.url} has {foreign[0]} but no config.json, so it is not a run; choose another URL")
 
     def connect(self) -> None:
@@ -245,6 +245,9 @@ class Mirror:
             if max(local, default=-1) < self._wait_for:
                 return
             self._hold()
+            if self._sent and self.store.read("config.json") is None:  # the store has lost what it was sent
+                self.connected = False
+                raise Unreachable(f"{self.url}/config.json has gone")
             for step in sorted(self._unwanted):
                 self._unseal(step)  # its files stay until the run has come as far again
             step = max(local.keys() - self.steps, default=-1)

@@ -252,15 +252,15 @@ def test_a_frozen_holder_is_taken_over_and_writes_no_more(tmp_path, capsys):
     assert contents(store) == after and "taken over" in capsys.readouterr().err and curve(tmp_path / "first") == WHOLE
 
 
-def test_a_store_that_loses_everything_is_filled_again(tmp_path):
+@pytest.mark.parametrize("lost", [["config.json"], ["config.json", ".lease", "tokenizer/vocabulary"]])
+def test_a_store_that_loses_files_is_filled_again(tmp_path, lost):
     store = tmp_path / "store"
 
     def wipe(run):
         if run.step == 5:
             until(lambda: 4 in run.mirror.steps)
-            run.mirror._leaving.set()
-            run.mirror._heart.join()
-            store.rename(tmp_path / "lost")
+            for name in lost:
+                (store / name).unlink()
 
     train(tmp_path / "run", store, wipe)
     assert train(tmp_path / "new", store).began == 10 and (tmp_path / "new/tokenizer/vocabulary").exists()

@@ -7,13 +7,15 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 from recovery_support import until
 
 from common import checkpoints
-from support import ROOT, curve, free_port, launch
+from support import ROOT, curve, free_port
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds a worker through /proc")
 FLAGS = "--preset smoke --n_layer 2 --n_embd 32 --n_head 1 --seq_len 32 --total_batch 128 --val_tokens 256"
-FLAGS += " --sample_tokens 0 --steps 60 --save_every 2"
+FLAGS += " --sample_tokens 0 --steps 60 --save_every 4"
 
 
 @contextmanager
@@ -35,29 +37,29 @@ def machines(homes, meeting, *flags):
             agent.wait()
 
 
-def test_a_killed_rank_is_restarted_on_separate_disks_and_the_run_ends_on_a_shared_one(tmp_path):
-    homes, port = [tmp_path / "a", tmp_path / "b"], free_port()
+def test_separate_disks_and_a_killed_rank_give_the_unbroken_run_on_a_shared_disk(tmp_path):
+    homes, whole = [tmp_path / "a", tmp_path / "b"], tmp_path / "shared"
+
+    def static(number):
+        return f"--node_rank={number} --master_addr=127.0.0.1 --master_port={port}"
 
     def elastic(number):
         place = f"--rdzv_backend=c10d --rdzv_endpoint=127.0.0.1:{port} --local_addr=127.0.0.1 --rdzv_id=job"
         return f"{place} --rdzv_conf=is_host={int(number == 0)},read_timeout=600 --max-restarts=3"
 
-    with machines(homes, elastic, "--out_dir", "run", "--stop_at", "50") as agents:
+    port = free_port()
+    with machines(homes, static, "--out_dir", whole):
+        pass
+    assert "whole copy" not in (whole / "log.txt").read_text()
+
+    port = free_port()
+    with machines(homes, elastic, "--out_dir", "run") as agents:
         until(lambda: checkpoints.listed(homes[1] / "run/checkpoints") or agents[1].poll() is not None, 900)
         workers = Path(f"/proc/{agents[1].pid}/task/{agents[1].pid}/children").read_text().split()
         os.kill(int(workers[0]), signal.SIGKILL)
-    said = (homes[0] / "output").read_text()
-    assert "each of 2 disks keeps a whole copy" in said and "resumed from" in said
-
-    shared, port = homes[1] / "run", free_port()
-    with machines(
-        homes, lambda n: f"--node_rank={n} --master_addr=127.0.0.1 --master_port={port}", "--out_dir", shared
-    ):
-        pass
-    said = (homes[0] / "output").read_text()
-    assert "after step 50" in said and "whole copy" not in said
-
-    launch("train_gpt2_muon.py", *FLAGS.split(), "--out_dir", whole := tmp_path / "whole", ranks=2)
-    assert curve(shared) == curve(whole) and curve(shared, "val_loss") == curve(whole, "val_loss")
-    ours, theirs = (checkpoints.find(run) / "model-00000.safetensors" for run in (shared, whole))
-    assert ours.read_bytes() == theirs.read_bytes()
+    for home in homes:
+        said, run = (home / "output").read_text(), home / "run"
+        assert "each of 2 disks keeps a whole copy" in said and "resumed from" in said
+        assert curve(run) == curve(whole) and curve(run, "val_loss") == curve(whole, "val_loss")
+        ours, theirs = (checkpoints.find(path) / "model-00000.safetensors" for path in (run, whole))
+        assert ours.read_bytes() == theirs.read_bytes()
