@@ -174,8 +174,11 @@ class Checkpoints:
         if saving:
             saving.result()
 
-    def sweep(self, pattern: str = ".step_*") -> None:
+    def sweep(self) -> None:
         """Remove what an unfinished save or deletion left."""
+        self._remove(".step_*")
+
+    def _remove(self, pattern: str) -> None:
         for leftover in self.root.glob(pattern):
             shutil.rmtree(leftover, ignore_errors=True)
 
@@ -223,5 +226,5 @@ class Checkpoints:
             self.world.each(publish if self.keeper else lambda: None, background=True)
         finally:
             if self.keeper:  # not every draft: a faster rank may have begun the next
-                self.sweep(draft.name)
-                self.sweep(".step_*.pruned")
+                self._remove(draft.name)
+                self._remove(".step_*.pruned")

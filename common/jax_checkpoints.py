@@ -8,7 +8,10 @@ import json
 import logging
 import re
 import shutil
+import sys
+import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -159,12 +162,19 @@ def named_by(place: str) -> list[epath.Path]:
     raise UserError(f"{place} holds no checkpoint; name a run folder or one of its checkpoints/step_* folders")
 
 
+def _hush_late_writes(hook: Callable[..., Any], kind: type, error: BaseException, trace: Any) -> None:
+    """Once a save has failed, TensorStore prints a traceback for each write that ends after Orbax's loop has."""
+    if str(error) != "Event loop is closed" or threading.current_thread() is threading.main_thread():
+        hook(kind, error, trace)
+
+
 class OrbaxCheckpoints(Checkpoints):
     """Orbax publishes a step whole, and only then prunes. Without `enabled`, `root` is never touched."""
 
     def __init__(self, root: Any, world: World, keep_last: int, keep_every: int, enabled: bool = True) -> None:
         super().__init__(root, world, keep_last, keep_every)
         logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs, with a traceback, what it also raises
+        sys.excepthook = partial(_hush_late_writes, sys.excepthook)
         if not enabled:
             return
 

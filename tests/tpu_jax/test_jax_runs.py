@@ -4,6 +4,8 @@ import json
 import re
 import shutil
 import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -14,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import train_tpu_jax as script
 from common import jax_checkpoints
 from common.console import Diverged, UserError
+from common.world import World
 from support import curve, rows
 from train_tpu_jax import Config
 
@@ -208,6 +211,16 @@ def test_a_failed_save_ends_the_run_and_prunes_nothing(short, tmp_path, monkeypa
     assert set(saved(whole)) <= set(saved(run)) and "step_00000008" not in saved(run)
 
 
+def test_writes_that_outlive_a_failed_save_print_no_traceback(tmp_path, monkeypatch):
+    shown = []
+    monkeypatch.setattr(sys, "excepthook", lambda kind, error, trace: shown.append(str(error)))
+    jax_checkpoints.OrbaxCheckpoints(tmp_path, World(), 1, 0, enabled=False)
+    with ThreadPoolExecutor(1) as pool:
+        for text in ("Event loop is closed", "anything else"):
+            pool.submit(sys.excepthook, RuntimeError, RuntimeError(text), None)
+    assert shown == ["anything else"]
+
+
 def test_bad_data_in_mid_stream_saves_the_steps_before_it(documents_file, tmp_path):
     (path := tmp_path / "cut.jsonl").write_text(documents_file.read_text() + '{"text": "cut o')
     flags = LONG | dict(steps=500, save_every=0, log_memory_usage=False)
@@ -267,3 +280,17 @@ def test_the_clock_saves_too_and_nothing_compiles_after_the_first_step(short, tm
     assert saved(tmp_path) == [f"step_0000000{step}" for step in (3, 5, 6)]
     here(**flags | dict(steps=7), out_dir=tmp_path, keep_last=1)  # without --keep_every, what it kept stays
     assert saved(tmp_path) == [f"step_0000000{step}" for step in (3, 6, 7)]
+
+
+def test_an_empty_disk_resumes_from_a_mirror_or_a_bucket(short, tmp_path, capsys):
+    flags, whole = short
+    remote, bucket = str(tmp_path / "mirror"), f"file://{tmp_path}/bucket"
+    for first, second in (dict(out_dir=tmp_path / name, remote=remote) for name in "ab"), [dict(out_dir=bucket)] * 2:
+        here(**flags, **first, stop_at=4)
+        here(**flags, **second)
+        assert "after step 4" in capsys.readouterr().out
+    for run in (tmp_path / name for name in ("b", "mirror", "bucket")):
+        assert curve(run) == curve(whole) and sums(run, 6) == sums(whole, 6) and not (run / ".lease").exists()
+        assert (run / "log.txt").read_text().splitlines()[-1].startswith("done: step 6/6")
+    with pytest.raises(UserError, match="keep one"):
+        here(**flags, out_dir=bucket, remote=remote)
