@@ -46,13 +46,14 @@ def from_sentencepiece(ours: Any) -> tokenizers.Tokenizer:
     except ImportError:
         raise UserError("converting a SentencePiece model needs protobuf; run: pip install protobuf") from None
 
-    proto = sentencepiece_model_pb2.ModelProto.FromString(ours.file[1])
+    proto = sentencepiece_model_pb2.ModelProto.FromString(ours.file[1])  # type: ignore[attr-defined]
     trainer, rules, pieces = proto.trainer_spec, proto.normalizer_spec, list(proto.pieces)
     special = [p.piece for p in pieces if p.type in (p.CONTROL, p.UNKNOWN)]
     whole = sorted((p.piece for p in pieces if p.type == p.USER_DEFINED), key=len, reverse=True)
     # Text must not turn into a special or a byte token by being spelled like one, so it is parted after its first
     # character. Parting would make two unknown tokens of one, so an unknown first character is swapped for another.
-    parted, swapped = [r"<(?=0x[0-9A-F]{2}>)"] * trainer.byte_fallback, []
+    parted = [r"<(?=0x[0-9A-F]{2}>)"] * trainer.byte_fallback
+    swapped: list[str] = []
     for piece in special:
         is_known = trainer.byte_fallback or piece[0] in ours.pieces
         (parted if is_known else swapped).append(f"{re.escape(piece[0])}(?={re.escape(piece[1:])})")

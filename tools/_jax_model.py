@@ -58,7 +58,7 @@ class JaxRun(Trained):
             self.function = JaxFunction(self.script, self.config, self.context)
         for folder in reversed(folders):
             try:
-                params, self.notes = read_weights(folder, self.function.like)  # type: ignore[arg-type]
+                params, self.notes = read_weights(folder, self.function.like)
                 break
             except UserError:
                 raise

@@ -58,7 +58,7 @@ class TrainsheetForCausalLM(PreTrainedModel, GenerationMixin):
             inner = build_torch(script, settings)
         # The two share their tables of tensors and layers, so each tensor has the name that it had in training.
         tables = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
-        vars(self).update({name: vars(inner)[name] for name in tables}, inner=inner)
+        self.__dict__.update({name: vars(inner)[name] for name in tables}, inner=inner)
         saved = inner.state_dict(keep_vars=True)
         self._unsaved = {
             name: buffer for name, buffer in inner.named_buffers(remove_duplicate=False) if name not in saved

@@ -238,8 +238,8 @@ def ending_windows(question: Question, model: Trained, context: int) -> Iterator
                 f"{question.place} has an ending of {len(own):,} tokens, and 1 to {context:,} fit the context; shorten "
                 "it or raise --seq_len"
             )
-        before = [*model.opening, *start] or [tokenizer.separator]
-        yield Window(np.array(before + own)[-context - 1 :], len(own))
+        before = [*model.opening, *start] or [tokenizer.separator or 0]
+        yield Window(np.array([*before, *own])[-context - 1 :], len(own))
 
 
 def score_choices(model: Trained, asked: list[Question], context: int) -> dict[str, Any]:
@@ -284,7 +284,8 @@ def main(config: Config) -> dict[str, Any]:
     config.idle("" if config.data else "max_tokens text_column token_dtype", "without --data")
     config.idle("" if config.choices else "max_questions", "without --choices")
     config.idle("" if config.data or config.choices else "encoding", "without --data or --choices")
-    asked, inputs, made_with = read_questions(config), [], {}
+    asked, inputs = read_questions(config), []
+    made_with: dict[str, str] = {}
     if config.data:
         reading = {name: getattr(config, name) for name in ("text_column", "encoding", "token_dtype")}
         train, val, made_with = corpus.find_inputs(
