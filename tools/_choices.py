@@ -62,7 +62,8 @@ def _question(place: str, record: Any) -> Question:
     if re.search("[\ud800-\udfff]", context + "".join(endings)):
         raise UserError(f"{place} has half of a surrogate pair, which is no character; mend that \\u escape")
     label = records.field(record, *LABEL)
-    if not (number := re.fullmatch(r"\s*([0-9]{1,6})([.,]0+)?\s*", str(label))) or int(number[1]) >= len(endings):
+    number = re.fullmatch(r"\s*([0-9]{1,6})([.,]0+)?([eE]\+?0+)?\s*", str(label))
+    if not number or int(number[1]) >= len(endings):
         found = "no label" if label in (None, "") else f"the label {str(label)[:40]!r}"
         raise UserError(f"{place} has {found}; it must be the right ending's number, from 0 to {len(endings) - 1}")
     return Question(place, context, endings, int(number[1]))

@@ -125,7 +125,7 @@ def test_questions_are_read_from_json_and_from_tables(tmp_path):
     rows = [{"CTX": context, "Endings": endings, "label": str(label)} for context, endings, label in expected]
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=1, ensure_ascii=False), encoding="utf-16")
     tables = {
-        "b.csv": [["ctx", "endings", "label"], *([c, json.dumps(e), f"{n}.0"] for c, e, n in expected)],
+        "b.csv": [["ctx", "endings", "label"], *([c, json.dumps(e), f"{n}.0E+00"] for c, e, n in expected)],
         "c.csv": [["label", "ctx", "ending0", "ending1", "ending2"], *([n, c, *e] for c, e, n in expected)],
     }
     for name, table in tables.items():
