@@ -127,7 +127,7 @@ def freeze_at(home: Path, aim: str, count: int, delay_s: float) -> None:
             text = " ".join([event, *(str(part) for part in details[: 1 if event == "open" else 2])])
             begun = begun or (event == "open" and details[1] == "a" and text.endswith("/metrics.jsonl"))  # a first row
             if begun and str(home) in text and re.search(AIMS[aim][0], text) and not (count := count - 1):
-                timer = threading.Timer(delay_s, os.kill, (os.getpid(), signal.SIGSTOP))
+                timer = threading.Timer(delay_s, signal.raise_signal, [signal.SIGSTOP])  # `kill` would let it run on
                 timer.start() if delay_s else timer.run()
 
     sys.addaudithook(watch)
@@ -480,7 +480,7 @@ def main(config: Config, given: list[str]) -> None:
     if given:
         raise UserError("the flags after -- are for one script; name it with --script")
     config.idle("kills ranks steps", "without --script")
-    shared = [f"--{name}={getattr(config, name)}" for name in ("tolerance", "mishaps", "remote", "seed")]
+    shared = [f"--{n}={getattr(config, n)}" for n in ("tolerance", "mishaps", "remote", "seed") if config.typed(n)]
     for script, *parts in CAMPAIGN:
         for part in parts:
             if subprocess.run([sys.executable, __file__, "--script", script, *part.split(), *shared]).returncode:
@@ -489,11 +489,11 @@ def main(config: Config, given: list[str]) -> None:
 
 CHANGING = "--kills 3 --steps 16 --ranks 1 2 4 1"
 CAMPAIGN = [
-    ("train_gpt2_muon.py", "--kills 50", "--kills 20 --ranks 2", CHANGING),
-    ("train_dragon.py", "--kills 25", "--kills 10 --ranks 2", CHANGING),
-    ("train_lora.py", "--kills 25", "--kills 10 --ranks 2", CHANGING),
+    ("train_gpt2_muon.py", "--kills 50", "--kills 30 --seed 1 --mishaps 0.1", "--kills 20 --ranks 2", CHANGING),
+    ("train_dragon.py", "--kills 30", "--kills 10 --ranks 2", CHANGING),
+    ("train_lora.py", "--kills 30", "--kills 10 --ranks 2", CHANGING),
     ("train_asr_finetune.py", "--kills 25", "--kills 10 --ranks 2", CHANGING),
-    ("train_tpu_jax.py", "--kills 25", CHANGING),
+    ("train_tpu_jax.py", "--kills 15 --steps 24 --mishaps 0.45", CHANGING),
 ]
 
 if __name__ == "__main__":

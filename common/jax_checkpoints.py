@@ -9,7 +9,6 @@ import logging
 import re
 import shutil
 import sys
-import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -162,10 +161,10 @@ def named_by(place: str) -> list[epath.Path]:
     raise UserError(f"{place} holds no checkpoint; name a run folder or one of its checkpoints/step_* folders")
 
 
-def _hush_late_writes(hook: Callable[..., Any], kind: type, error: BaseException, trace: Any) -> None:
+def _hush_late_writes(hook: Callable[[Any], Any], report: Any) -> None:
     """Once a save has failed, TensorStore prints a traceback for each write that ends after Orbax's loop has."""
-    if str(error) != "Event loop is closed" or threading.current_thread() is threading.main_thread():
-        hook(kind, error, trace)
+    if str(report.exc_value) != "Event loop is closed":
+        hook(report)
 
 
 class OrbaxCheckpoints(Checkpoints):
@@ -174,7 +173,7 @@ class OrbaxCheckpoints(Checkpoints):
     def __init__(self, root: Any, world: World, keep_last: int, keep_every: int, enabled: bool = True) -> None:
         super().__init__(root, world, keep_last, keep_every)
         logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs, with a traceback, what it also raises
-        sys.excepthook = partial(_hush_late_writes, sys.excepthook)
+        sys.unraisablehook = partial(_hush_late_writes, sys.unraisablehook)
         if not enabled:
             return
 

@@ -59,7 +59,7 @@ class PodRun(Run):
         check = partial(folder.check_identity, script=self.script, identity=self.identity, place=url, flag="--out_dir")
         self.bucket = Mirror(Store(url, flag="--out_dir"), local, check)
         self._cleanup.callback(self.bucket.close)
-        self.bucket.connect()
+        self.bucket.connect(sealed=False)
         self.bucket.store.patience_s = BRIEF_WAIT_S
         for stale in local.glob("[!.]*"):
             shutil.rmtree(stale) if stale.is_dir() else stale.unlink()

@@ -25,6 +25,7 @@ from common.remote import Store, Unreachable, explain
 
 FORMAT = 1
 SEAL = "mirror.json"
+MARK = ".mirror"  # tells a first upload that was cut short from a plain run folder, which has no seal either
 HEARTBEAT_S = float(os.environ.get("TRAINSHEET_HEARTBEAT_S") or 10)
 MISSED_BEATS = 3
 LOGS_EVERY_S = 60.0
@@ -103,9 +104,15 @@ class Mirror:
         elif not self._sent and (foreign := [name for name in self.store.list(deep=False) if name in folder.OURS]):
             raise UserError(f"{self.url} has {foreign[0]} but no config.json, so it is not a run; choose another URL")
 
-    def connect(self) -> None:
-        """Refuse another run's folder or a live one, take the lease, and see which checkpoints there are."""
+    def connect(self, sealed: bool = True) -> None:
+        """Refuse another run's folder or a live one, take the lease, and see which checkpoints there are.
+
+        Without `sealed`, something else writes the checkpoints, and the mirror carries the record alone.
+        """
         self._check_run()
+        names = self.store.list("checkpoints") if sealed and self.store.read(MARK) is None else []
+        if names and not self._sent and not any(name.endswith(f"/{SEAL}") for name in names):
+            raise UserError(f"{self.url} is a run folder, not a mirror; resume it as --out_dir, or choose another URL")
         if (seen := self._lease()) and not seen.startswith(self._disk):  # this disk's last holder has lost its lock
             say(f"{self.url} is locked; waiting up to {MISSED_BEATS * HEARTBEAT_S:g} s for a sign of its holder")
             for _ in range(MISSED_BEATS):
@@ -211,13 +218,16 @@ class Mirror:
         try:
             with suppress(OSError):  # if it is pruned meanwhile, a newer one takes its place
                 shutil.copytree(source, held, copy_function=link)  # links outlast the pruning, however slow the line
+            names, wanted = checkpoints.files_in(held), checkpoints.files_in(source)
             if not source.exists():
                 return
-            if (names := checkpoints.files_in(held)) != checkpoints.files_in(source) and source.exists():
+            if names != wanted:
                 raise Unreachable(f"cannot link or copy {source} for its upload")
             if self._in_transit[0] != step:  # else go on from the file at which an outage began
                 if step in self._begun:
                     self._delete(step)
+                if not self.steps:
+                    self.store.write(MARK, b"")
                 self._begun.add(step)
                 self._in_transit = step, set()
             files = {name: file_digest(held / name) for name in names if name != SEAL}

@@ -217,6 +217,17 @@ def test_another_programs_folder_is_refused(tmp_path, name):
     assert [path.name for path in store.iterdir()] == [name]
 
 
+def test_a_plain_run_folder_is_not_taken_for_a_mirror_without_checkpoints(tmp_path):
+    train(plain := tmp_path / "plain", None, stop_at=4)
+    before = contents(plain)
+    with pytest.raises(UserError, match="resume it as --out_dir"):
+        train(tmp_path / "new", plain)
+    assert contents(plain) == before
+    train(tmp_path / "first", store := tmp_path / "store", stop_at=2)
+    (store / "checkpoints/step_00000002/mirror.json").unlink()  # whereas this upload was cut short
+    assert train(tmp_path / "new", store).began == 0 and sealed(store) == [6, 8, 10]
+
+
 @pytest.mark.parametrize("inside", ["", "checkpoints"])
 def test_the_run_folder_is_not_its_own_mirror(tmp_path, inside):
     with pytest.raises(UserError, match="inside the run folder"):

@@ -1,15 +1,16 @@
 """Whole runs: resumes, signals, damage, several hosts and a folder in a bucket."""
 
+import asyncio
 import json
 import re
 import shutil
 import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 import pytest
+import tensorstore
 from jax_support import TINY, finish, hosts, signal_at
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -212,13 +213,21 @@ def test_a_failed_save_ends_the_run_and_prunes_nothing(short, tmp_path, monkeypa
 
 
 def test_writes_that_outlive_a_failed_save_print_no_traceback(tmp_path, monkeypatch):
+    def late_write():
+        promise, future = tensorstore.Promise.new()
+        (loop := asyncio.new_event_loop()).run_until_complete(asyncio.wait([loop.create_task(wait(future))], timeout=0))
+        loop.close()
+        promise.set_result(1)
+
+    async def wait(future):
+        await future
+
     shown = []
-    monkeypatch.setattr(sys, "excepthook", lambda kind, error, trace: shown.append(str(error)))
+    monkeypatch.setattr(sys, "unraisablehook", lambda report: shown.append(str(report.exc_value)))
+    late_write()
     jax_checkpoints.OrbaxCheckpoints(tmp_path, World(), 1, 0, enabled=False)
-    with ThreadPoolExecutor(1) as pool:
-        for text in ("Event loop is closed", "anything else"):
-            pool.submit(sys.excepthook, RuntimeError, RuntimeError(text), None)
-    assert shown == ["anything else"]
+    late_write()
+    assert shown.count("Event loop is closed") == 1
 
 
 def test_bad_data_in_mid_stream_saves_the_steps_before_it(documents_file, tmp_path):
