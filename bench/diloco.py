@@ -35,15 +35,15 @@ PATH = os.environ.get("PATH", "") + ":/usr/sbin:/sbin"
 class Config(flags.Flags):
     data: tuple[str, ...] = ()
     """Local files or folders, as for training. Required."""
-    steps: int = 500
+    steps: int = 1000
     """Of every run."""
-    island_batch: int = 2048
+    island_batch: int = 512
     """Tokens a step on each island and on each DDP rank."""
     inner_steps: int = 50
     """Steps between DiLoCo's syncs."""
     outer: tuple[str, ...] = ("0.8/0.5",)
     """Outer rates and momenta, as RATE/MOMENTUM. Each is a run."""
-    run_flags: str = "--preset cpu --ngram_order 2 --val_tokens 262144"
+    run_flags: str = "--preset smoke --n_layer 2 --val_tokens 131072 --log_every 50"
     """More flags for every run of train_gpt2_muon.py, as --run_flags=", in quotes...", in quotes."""
 
 

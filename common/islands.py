@@ -156,12 +156,12 @@ class Island(Run):
             self._lead(self._connect)
 
     def _connect(self) -> None:
-        options: Any = dist.ProcessGroupGloo._Options()
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._timeout = timedelta(seconds=self.flags.island_timeout)
         self._store = Rendezvous(self.board)
         try:
             options._devices = [dist.ProcessGroupGloo.create_device(hostname=self.board.address)]
-            self._group = dist.ProcessGroupGloo(self._store, self.board.rank, self.board.size, options)  # type: ignore[call-arg]
+            self._group = dist.ProcessGroupGloo(self._store, self.board.rank, self.board.size, options)
         except RuntimeError as error:
             self.board.wait(lambda: None, 1)
             raise Lost(

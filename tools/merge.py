@@ -128,8 +128,8 @@ def find_branches(names: tuple[str, ...], scratch: Path) -> list[Branch]:
 
 
 def check_branches(found: list[Branch], allow_missing: bool) -> None:
-    first, seen = found[0], {}
-    identity = first.about["config"]["identity"]
+    first, identity = found[0], found[0].about["config"]["identity"]
+    seen: dict[tuple[str, int], str] = {}
     for branch in found:
         config, start = branch.about["config"], branch.about.get(branches.START)
         if not start:
