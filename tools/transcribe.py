@@ -163,16 +163,16 @@ def main(c: Config) -> None:
                 try:
                     spelt = decoder(hear(row, model, machine))
                 except BadClip as error:
-                    spelt = "" if str(error) == audio.NO_SAMPLES else None
-                    if spelt is None:
+                    spelt = ""
+                    if str(error) != audio.NO_SAMPLES:
                         warn(f"cannot transcribe {line['path']} ({error})")
                         line["error"] = str(error)
-                if spelt is not None:
+                if "error" not in line:
                     line["text"] = decoder.normalise(spelt) if c.normalise else spelt
                     if reference := decoder.normalise(row.text):
                         line["reference"] = reference
                         counts.update(asr.count_errors(reference, decoder.normalise(spelt)))
-                counts.update(clips=1, failed=int(spelt is None))
+                counts.update(clips=1, failed=int("error" in line))
                 file.write(json_line(line))
                 file.flush()
         if counts["words"]:
