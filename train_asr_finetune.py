@@ -940,6 +940,7 @@ def export(model: Recogniser, vocabulary: Vocabulary, folder: Path, weights: boo
         except Exception as error:  # safetensors has its own kind, on a full disk too
             raise OSError(str(error)) from error
         for path in draft.iterdir():
+            shutil.copymode(draft / "vocab.json", path)  # safetensors leaves its file to the owner alone
             sync(path)
         if folder.exists():
             folder.rename(old)

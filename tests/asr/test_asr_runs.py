@@ -213,6 +213,7 @@ def test_the_best_checkpoints_are_kept_and_the_best_is_exported(tmp_path, corpus
             run = train(tmp_path, val_every=1, save_every=1, keep_last=1, stop_at=stop_at, **corpus)
     assert [int(path.name[5:]) for path in sorted((run / "checkpoints").iterdir())] == [2, 4, 6]
     best = safetensors.torch.load_file(run / "checkpoints/step_00000002/model-00000.safetensors")
+    assert len({path.stat().st_mode for path in (run / "export").iterdir()}) == 1
     exported = safetensors.torch.load_file(run / "export/model.safetensors")
     assert all(torch.equal(best[f"model/{name}"], tensor) for name, tensor in exported.items())
 
