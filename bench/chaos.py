@@ -54,7 +54,7 @@ class Config(flags.Flags):
     steps: int = 40
     """Of each run."""
     tolerance: float = 1e-4
-    """For each loss, when the ranks change."""
+    """For each loss, when the ranks change. Each weight may be ten times as far, as Adam magnifies rounding."""
     mishaps: float = 0.3
     """The share of launches that also meet damage, a lost disk, a full disk or a second launch."""
     remote: str | None = None
@@ -419,7 +419,8 @@ class Campaign:
         if os.waitpid(fork(work, output, {}), 0)[1]:
             raise Broken(output.read_text()[-1000:])
         found = json.loads(output.read_text().splitlines()[-1])
-        if not (found["same"] or (len(set(self.config.ranks)) > 1 and found["loss"] <= self.config.tolerance)):
+        close = max(found["loss"], found["weight"] / 10) <= self.config.tolerance
+        if not (found["same"] or (len(set(self.config.ranks)) > 1 and close)):
             raise Broken(f"losses differ from the unbroken run's by {found['loss']:.1e}, weights {found['weight']:.1e}")
         self.gaps = {key: max(gap, found[key]) for key, gap in self.gaps.items()}
         self.counts.update(["runs"] + ["bit-identical"] * found["same"])

@@ -90,13 +90,17 @@ def _rename(folder: Path, suffix: str) -> Path:
         return folder.rename(kept)
 
 
+def pass_over(folder: Path, fault: str, *, set_aside: bool) -> None:
+    kept = _rename(folder, ".damaged") if set_aside else folder
+    warn(f"passing over the damaged checkpoint {folder}: {fault}; it is kept as {kept.name}")
+
+
 def sound(folder: Path, *, set_aside: bool = False) -> bool:
     """Names a damaged checkpoint. With `set_aside` it is also renamed, so that its step can be saved again."""
     if not folder.exists():
         return False
     if fault := damage(folder):
-        kept = _rename(folder, ".damaged") if set_aside else folder
-        warn(f"passing over the damaged checkpoint {folder}: {fault}; it is kept as {kept.name}")
+        pass_over(folder, fault, set_aside=set_aside)
     return not fault
 
 

@@ -91,7 +91,7 @@ def hold(folder: Path) -> IO[bytes]:
         raise UserError(f"{folder} is in use by another process; stop that one or choose another --out_dir")
     for leftover in folder.glob(".step_*"):
         shutil.rmtree(leftover, ignore_errors=True)
-    for pattern in (".seen-*", "tokenizer/.*.tmp", *(f".{name}.*.tmp" for name in RECORD_FILES)):
+    for pattern in (".seen-*", ".mirror", "tokenizer/.*.tmp", *(f".{name}.*.tmp" for name in RECORD_FILES)):
         for leftover in folder.glob(pattern):
             leftover.unlink(missing_ok=True)
     return held

@@ -133,7 +133,7 @@ def load_newest(
             return folder, notes
     if state.arrays is None:
         which = f"{folders[-1]}" + " or any checkpoint before it" * (len(folders) > 1)
-        raise UserError(
+        raise Damaged(
             f"cannot load {which}: {faults[folders[-1]]}; nothing was changed: mend the storage, or move the "
             "checkpoints away to start from step 0"
         )

@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,10 @@ from common import checkpoints, folder
 from common.console import UserError, reason, warn
 from common.files import cache_dir, digest
 from common.flags import RunFlags
-from common.jax_checkpoints import JaxState, OrbaxCheckpoints, load_newest, named_by
+from common.jax_checkpoints import Damaged, JaxState, OrbaxCheckpoints, load_newest, named_by
 from common.jax_feed import Batch
 from common.mirror import Mirror, TakenOver
-from common.remote import Store
+from common.remote import Store, Unreachable
 from common.run import BRIEF_WAIT_S, Run
 from common.world import World
 
@@ -68,8 +68,34 @@ class PodRun(Run):
 
     def _find_checkpoint(self) -> None:
         """Bring the mirror's newest, if it is later than the folder's. Loading them tells which are sound."""
-        steps = [step for step, _ in checkpoints.listed(self.dir / "checkpoints")]
-        self.world.first(lambda: self._choose(max(steps, default=-1)) if self.flags.remote else None)
+
+        def choose() -> None:
+            chosen = self._choose(own := max(self._local_steps(), default=-1))
+            if self.mirror and chosen == own:
+                with suppress(Unreachable):
+                    self.mirror.mend(own)
+
+        if self.flags.remote:
+            self.world.first(choose)
+
+    def _local_steps(self) -> list[int]:
+        return [step for step, _ in checkpoints.listed(self.dir / "checkpoints")]
+
+    def _load_newest(self, state: JaxState) -> tuple[Any, dict[str, Any]] | None:
+        """If nothing in the folder loads, bring the mirror's earlier steps, one at a time."""
+
+        def fetch_earlier() -> bool:
+            if not (mirror := self.mirror):
+                return False
+            return any(map(mirror.fetch, sorted((s for s in mirror.steps if s < self._local_steps()[0]), reverse=True)))
+
+        while True:
+            try:
+                return self.checkpoints.load_newest(state)
+            except Damaged:
+                if not self.world.first(fetch_earlier):
+                    raise
+                self.checkpoints.manager.reload()
 
     def _send(self) -> None:
         """Logs that cannot be sent now go with the next save. They are no reason to do without a checkpoint."""
@@ -104,7 +130,7 @@ class PodRun(Run):
 
     def load(self, state: JaxState, other: str | None) -> None:
         """`resume`, from this folder's newest sound checkpoint or else from that of the `other` run."""
-        found = self.checkpoints.load_newest(state) if self.saving else None
+        found = self._load_newest(state) if self.saving else None
         self.checkpoint = found[0] if found else None
         if other and found:
             warn(f"--resume_from_checkpoint has no effect, as {self.place} has checkpoints of its own")

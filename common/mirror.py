@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from common import checkpoints, folder
+from common.checkpoints import KEEP
 from common.console import UserError, say, warn
 from common.files import digest, file_digest, replacing, sync, writing
 from common.remote import Store, Unreachable, explain
@@ -127,7 +128,7 @@ class Mirror:
         files = [(int(match[1]), match[2]) for match in found if match]
         self._begun = {step for step, _ in files}
         self.steps = {step for step, name in files if name == SEAL}
-        self._kept = {step for step, name in files if name == checkpoints.KEEP} & self.steps
+        self._kept = {step for step, name in files if name == KEEP} & self.steps
         self._sent, self._in_transit = {}, (-1, set())
         self.connected = True
 
@@ -137,8 +138,8 @@ class Mirror:
         if self.run_id:
             fetch_record(self.store, self.local)
 
-    def _download(self, step: int, draft: Path) -> str | None:
-        """What is wrong with the store's checkpoint, if anything."""
+    def _sealed_files(self, step: int) -> dict[str, str] | str:
+        """Each file's sha256, or what is wrong with the seal."""
         place = f"checkpoints/{checkpoints.name_of(step)}"
         try:
             seal = json.loads(self.store.read(f"{place}/{SEAL}") or b"")
@@ -148,9 +149,15 @@ class Mirror:
                 raise UserError(f"{self.url}/{place} has format {seal['format']}; upgrade Trainsheet to read it")
             if (seal["run_id"], seal["step"]) != (self.run_id, step):
                 return f"{SEAL} is of another run or step"
-            files = dict(seal["files"])
+            return dict(seal["files"])
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return f"{SEAL} is garbled"
+
+    def _download(self, step: int, draft: Path) -> str | None:
+        """What is wrong with the store's checkpoint, if anything."""
+        place = f"checkpoints/{checkpoints.name_of(step)}"
+        if isinstance(files := self._sealed_files(step), str):
+            return files
         for name, checksum in files.items():
             if {"", ".."} & set(name.split("/")) or not self.store.download(f"{place}/{name}", draft / name):
                 return f"{name} is missing"
@@ -158,7 +165,7 @@ class Mirror:
                 return f"{name} fails its checksum"
         return checkpoints.damage(draft) if checkpoints.MANIFEST in files else None  # damaged before it went up
 
-    def fetch(self, step: int) -> bool:
+    def fetch(self, step: int, local_fault: str = "") -> bool:
         """Bring a checkpoint to the local folder, if the store has it and it is sound."""
         root, name = self.local / "checkpoints", checkpoints.name_of(step)
         if step not in self.steps - self._unwanted:
@@ -174,11 +181,29 @@ class Mirror:
                 self.fetch_record()
             with writing(root):
                 root.mkdir(exist_ok=True)
+                if step in self._kept:
+                    (draft / KEEP).touch()
+                if local_fault:
+                    checkpoints.pass_over(root / name, local_fault, set_aside=True)
                 draft.rename(root / name)
                 sync(root)
             return True
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+
+    def mend(self, step: int) -> None:
+        """Replace a local checkpoint whose files are not the sealed ones. For those without checksums of their own."""
+        files = self._sealed_files(step) if self.connected and step in self.steps else {}
+        place = self.local / "checkpoints" / checkpoints.name_of(step)
+        present = set(checkpoints.files_in(place))
+        for name, checksum in files.items() if isinstance(files, dict) else ():
+            if name != KEEP and (name not in present or file_digest(place / name) != checksum):
+                self.fetch(step, f"{name} {'fails its checksum' if name in present else 'is missing'}")
+                return
+
+    def all_damaged(self) -> bool:
+        """Does the store have checkpoints, every one of which has failed to be fetched?"""
+        return bool(self.steps) and self.steps == self._unwanted
 
     # ---- Up ----
 
@@ -238,7 +263,9 @@ class Mirror:
             seal = {"format": FORMAT, "run_id": self.run_id, "step": step, "files": files}
             self.store.write(f"{place}/{SEAL}", json.dumps(seal | {"sha256": digest(seal)}, indent=2).encode())
             self.steps.add(step)
-            self._kept |= {step} if checkpoints.KEEP in files else set()
+            if len(self.steps) == 1:
+                self.store.remove([MARK])
+            self._kept |= {step} if KEEP in files else set()
         finally:
             shutil.rmtree(held, ignore_errors=True)
 
@@ -249,6 +276,11 @@ class Mirror:
             self.connect()
             self._unwanted = {step for step in self.steps if step > resumed and step not in ours}
             self._wait_for = max(self._unwanted, default=-1)  # another machine got further: leave its work for now
+            if self._wait_for > max(dict(checkpoints.listed(self.local / "checkpoints")), default=-1):
+                warn(
+                    f"the mirror {self.url} is back, with the later step {self._wait_for}; start the run again to go "
+                    "on from there. Nothing is mirrored until this run has come as far"
+                )
         self.run_id = run_id
         while True:
             local = dict(checkpoints.listed(self.local / "checkpoints"))
@@ -258,12 +290,22 @@ class Mirror:
             if self._sent and self.store.read("config.json") is None:  # the store has lost what it was sent
                 self.connected = False
                 raise Unreachable(f"{self.url}/config.json has gone")
+            if local and self._unwanted and self._unwanted == self.steps:  # never leave the store without a checkpoint
+                if self.steps == {step := max(local.keys() - self.steps or local)}:
+                    return  # until the next save
+                if step > max(self.steps):  # else the store's record covers this step, and ours would not cover theirs
+                    self.send_record(results=False)
+                self._upload(step, local[step])
+                continue
             for step in sorted(self._unwanted):
                 self._unseal(step)  # its files stay until the run has come as far again
             step = max(local.keys() - self.steps, default=-1)
             self.send_record(results=step < 0)
             if step >= 0:
                 self._upload(step, local[step])
+            for late in [old for old in local.keys() & self.steps - self._kept if (local[old] / KEEP).exists()]:
+                self.store.write(f"checkpoints/{local[late].name}/{KEEP}", b"")
+                self._kept.add(late)
             spared = {*local, *sorted(self.steps)[-keep_last:], *self._kept}
             spared |= {step for step in self.steps if keep_every and step % keep_every == 0}
             floor = math.inf if (keep_from := self.keep_from) is None else keep_from
@@ -293,7 +335,7 @@ class Mirror:
                 warn(f"the run goes on without its mirror: {explain(error)}")
                 self.connected = False
                 return
-            if failing_since is not None:
+            if failing_since is not None and not self._unwanted:
                 say(f"the mirror {self.url} has caught up")
             failing_since, pause = None, LOGS_EVERY_S
             if last_patience_s is not None:
@@ -326,7 +368,7 @@ class Mirror:
         step = max((step for step, _ in checkpoints.listed(self.local / "checkpoints")), default=None)
         if self._complete and self._unwanted:
             self._complete = False
-            warn(f"the mirror {self.url} is at the later step {self._wait_for}, and is left as it is")
+            warn(f"the mirror {self.url} is at the later step {max(self._unwanted)}, and is left as it is")
         elif not self._complete:
             has = f"step {max(self.steps)}" if self.steps else "no checkpoint from this launch"
             warn(f"the mirror {self.url} is incomplete, with {has}; the same command again uploads the rest")

@@ -2,9 +2,11 @@
 
 import os
 import re
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -17,6 +19,7 @@ T = TypeVar("T")
 ADVICE = "check the space, the address and your access, then run the same command again"
 OBJECT_STORES = {"s3", "gs", "abfs", "memory"}  # where a file needs no folder, and shows only once it is complete
 PIECE_BYTES = 32 << 20
+STALL_S, SLOWEST_BYTES_PER_S = 120.0, 100_000  # a call that takes longer than these allow has failed
 
 
 class Unreachable(UserError):
@@ -56,6 +59,22 @@ def storing(place: object, advice: str = ADVICE) -> Iterator[None]:
         raise UserError(f"cannot write {place}: {explain(error)}; {advice}") from error
 
 
+def _within(limit_s: float, call: Callable[[], T]) -> T:
+    """A dead mount or link may never answer. The thread that waits for it is left behind."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    if not wait([outcome], limit_s).done:
+        raise TimeoutError(f"no answer in {limit_s:.0f} s")
+    return outcome.result()
+
+
 class Store:
     """Names are relative to `url`. A call that still fails after `patience_s` raises `Unreachable`."""
 
@@ -84,12 +103,15 @@ class Store:
             fs.retries = 2
         return fs, root.rstrip("/")
 
-    def _attempt(self, verb: str, name: str, action: Callable[[Any, str], T]) -> T:
+    def _attempt(self, verb: str, name: str, action: Callable[[Any, str], T], size: int = 0) -> T:
+        def call() -> T:
+            fs, root = self._client = self._client or self._connect()
+            return action(fs, f"{root}/{name}".rstrip("/"))
+
         failing_since, pause = None, 0.25
         while True:
             try:
-                fs, root = self._client = self._client or self._connect()
-                return action(fs, f"{root}/{name}".rstrip("/"))
+                return _within(STALL_S + size / SLOWEST_BYTES_PER_S, call)
             except Stop:
                 raise
             except Exception as error:  # each store has its own kinds
@@ -101,7 +123,7 @@ class Store:
             time.sleep(pause)
             pause = min(2 * pause, 10)
 
-    def _put(self, name: str, write: Callable[[Any, str], object]) -> None:
+    def _put(self, name: str, write: Callable[[Any, str], object], size: int) -> None:
         def put(fs: Any, path: str) -> None:
             if self.flat:
                 write(fs, path)
@@ -117,16 +139,16 @@ class Store:
                     fs.rm_file(draft)
                 raise
 
-        self._attempt("write", name, put)
+        self._attempt("write", name, put, size)
 
     def write(self, name: str, content: bytes) -> None:
-        self._put(name, lambda fs, path: fs.pipe_file(path, content))
+        self._put(name, lambda fs, path: fs.pipe_file(path, content), len(content))
 
     def upload(self, file: Path, name: str) -> None:
-        if file.stat().st_size <= PIECE_BYTES:  # read in one go, as a log may be growing
+        if (size := file.stat().st_size) <= PIECE_BYTES:  # read in one go, as a log may be growing
             self.write(name, file.read_bytes())
         else:
-            self._put(name, lambda fs, path: fs.put_file(str(file), path))
+            self._put(name, lambda fs, path: fs.put_file(str(file), path), size)
 
     def read(self, name: str) -> bytes | None:
         """None if the store says that there is no such file."""
@@ -153,7 +175,8 @@ class Store:
             return False
         with replacing(file, parents=True) as copy:
             for start in range(0, total, PIECE_BYTES):
-                copy.write(self._attempt("read", name, partial(piece, start, min(start + PIECE_BYTES, total))))
+                end = min(start + PIECE_BYTES, total)
+                copy.write(self._attempt("read", name, partial(piece, start, end), end - start))
         return True
 
     def list(self, folder: str = "", deep: bool = True) -> list[str]:

@@ -172,6 +172,11 @@ class Run:
             store.patience_s = self.flags.remote_wait
             steps |= mirror.steps
         chosen = self.choose_step(sorted(steps), fetch)
+        if mirror and own < 0 and mirror.all_damaged():
+            raise UserError(
+                f"no checkpoint in {mirror.url} is sound; nothing was changed: mend them, or choose another --remote "
+                "to start from step 0"
+            )
         if mirror and (manifest := root / checkpoints.name_of(chosen or 0) / checkpoints.MANIFEST).exists():
             for step in checkpoints.wanted_by(read_json(manifest)):
                 fetch(step)

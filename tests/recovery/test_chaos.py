@@ -16,10 +16,11 @@ from support import launch
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks with libraries loaded")
 def test_a_run_of_two_ranks_outlives_kills_and_mishaps_bit_for_bit():
-    said = launch("bench/chaos.py", "--script=train_gpt2_muon.py", "--ranks=2", "--kills=12", "--mishaps=0.5").stdout
+    said = launch("bench/chaos.py", "--script=train_gpt2_muon.py", "--ranks=2", "--kills=12", "--mishaps=0.7").stdout
     counts = json.loads(said.splitlines()[-1])
     assert counts["kills"] == 12 and counts["runs"] == counts["bit-identical"] >= 1
-    assert all(counts.get(blow) for blow in ("SIGKILL", "SIGTERM", "one rank", "all ranks"))
+    assert all(counts.get(blow) for blow in ("SIGKILL", "SIGTERM", "one rank", "all ranks", "second launch"))
+    assert counts.keys() & set(chaos.HARMS) and counts.keys() & {"lost disk", "damaged mirror"}
     assert len(counts.keys() & chaos.AIMS.keys()) >= 3
 
 

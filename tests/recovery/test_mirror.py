@@ -44,10 +44,10 @@ def failing(monkeypatch, when):
     """Make the store's calls fail for which `when(verb, name)` holds."""
     attempt = Store._attempt
 
-    def flaky(self, verb, name, action):
+    def flaky(self, verb, name, *rest):
         if when(verb, name):
             raise Unreachable(f"cannot {verb} {name}: the line is down")
-        return attempt(self, verb, name, action)
+        return attempt(self, verb, name, *rest)
 
     monkeypatch.setattr(Store, "_attempt", flaky)
 
@@ -177,10 +177,44 @@ def test_an_old_disk_that_starts_in_an_outage_leaves_later_work_alone(store, tmp
     down, before = [True], contents(store)
     failing(monkeypatch, lambda *_: down)
     assert train(tmp_path / "gone", store, lambda run: down.clear()).began == 6
-    assert contents(store).items() >= before.items() and "is at the later step 14" in capsys.readouterr().err
+    assert contents(store).items() >= before.items() and not capsys.readouterr().out.count("caught up")
+    assert "is at the later step 14" in (tmp_path / "gone/log.txt").read_text()
     down.append(True)
     train(tmp_path / "gone", store, lambda run: down.clear(), steps=16, save_every=8, rate=2.0)
     assert sealed(store) == [8, 10, 16] and curve(store) == curve(tmp_path / "gone")  # none of the other's 12 and 14
+
+
+@pytest.mark.parametrize("last", [14, 16])
+def test_the_store_always_has_a_checkpoint_while_later_work_is_replaced(store, tmp_path, monkeypatch, last):
+    train(tmp_path / "new", store, steps=20, stop_at=14)
+    down, seen = [True], []
+    failing(monkeypatch, lambda *_: seen.append(sealed(store)) or down)
+    train(tmp_path / "gone", store, lambda run: run.step == last and down.clear(), steps=last, keep_last=1)
+    assert all(seen) and sealed(store)[-1] == last and len(curve(store)) == last
+
+
+def test_a_mirror_with_no_sound_checkpoint_is_not_started_over(store, tmp_path):
+    for path in store.glob("checkpoints/*/total"):
+        path.write_text("[0]")
+    before = contents(store)
+    with pytest.raises(UserError, match="is sound; nothing was changed"):
+        train(tmp_path / "new", store)
+    assert contents(store) == before
+
+
+def test_a_keep_file_that_is_added_later_reaches_the_mirror(store, tmp_path):
+    (tmp_path / "gone/checkpoints/step_00000002/KEEP").touch()
+    train(tmp_path / "gone", store, stop_at=6)
+    train(tmp_path / "new", store, keep_last=1)
+    assert sealed(store) == [2, 10]
+
+
+def test_a_store_that_never_answers_holds_up_neither_the_start_nor_the_end(store, tmp_path, monkeypatch, capsys):
+    over = threading.Event()
+    monkeypatch.setattr("common.remote.STALL_S", 0.05)
+    monkeypatch.setattr(Store, "_connect", lambda self: over.wait())
+    assert train(tmp_path / "gone", store, remote_wait=0).began == 6 and "no answer" in capsys.readouterr().err
+    over.set()
 
 
 def test_another_runs_mirror_is_refused_and_left_alone(store, tmp_path):
@@ -224,7 +258,9 @@ def test_a_plain_run_folder_is_not_taken_for_a_mirror_without_checkpoints(tmp_pa
         train(tmp_path / "new", plain)
     assert contents(plain) == before
     train(tmp_path / "first", store := tmp_path / "store", stop_at=2)
-    (store / "checkpoints/step_00000002/mirror.json").unlink()  # whereas this upload was cut short
+    assert not (store / mirror.MARK).exists()
+    (store / mirror.MARK).touch()
+    (store / "checkpoints/step_00000002/mirror.json").unlink()  # as a first upload that was cut short leaves it
     assert train(tmp_path / "new", store).began == 0 and sealed(store) == [6, 8, 10]
 
 

@@ -17,6 +17,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import train_tpu_jax as script
 from common import jax_checkpoints
 from common.console import Diverged, UserError
+from common.mirror import Mirror
+from common.remote import Store
 from common.world import World
 from support import curve, rows
 from train_tpu_jax import Config
@@ -303,3 +305,23 @@ def test_an_empty_disk_resumes_from_a_mirror_or_a_bucket(short, tmp_path, capsys
         assert (run / "log.txt").read_text().splitlines()[-1].startswith("done: step 6/6")
     with pytest.raises(UserError, match="keep one"):
         here(**flags, out_dir=bucket, remote=remote)
+
+
+def test_the_mirror_makes_up_for_checkpoints_that_do_not_load(short, tmp_path, capsys):
+    flags, whole = short
+    shutil.copytree(whole, run := tmp_path / "run")
+    here(**flags, out_dir=run, remote=str(tmp_path / "sound"))
+    edit_notes(run / "checkpoints/step_00000006")
+    here(**flags, out_dir=run, remote=str(tmp_path / "sound"))
+    said = capsys.readouterr()
+    assert "notes/checkpoint.json fails its checksum" in said.err and "after step 4" not in said.out
+
+    swap_arrays(run / "checkpoints/step_00000006")  # damaged before it goes up, so its seal fits
+    record = json.loads((run / "config.json").read_text())
+    late = Mirror(Store(str(tmp_path / "flawed")), run, lambda config: None)
+    late.connect()
+    late.start(6, record["run_id"], 3, 0)
+    late.finish(60)
+    late.close()
+    here(**flags, out_dir=tmp_path / "new", remote=late.url)
+    assert "after step 4" in capsys.readouterr().out and sums(tmp_path / "new", 6) == sums(whole, 6)
