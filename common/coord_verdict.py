@@ -4,6 +4,7 @@ import math
 import re
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,13 +90,17 @@ def _judge(weights: list[Row], activations: list[Row], over: str) -> Row:
             # The stream may shrink with the width while a layer fades in or averages over it; it may not grow.
             passed = median <= TOLERANCE if kind.startswith("block") else abs(median) <= TOLERANCE
             classes[kind] = {"slope": median, "expected": 0.0, "count": len(slopes), "pass": passed}
+    moved = {row["param"] for row in weights if row["step"] != INIT and 0 < row["delta_scaled"] < math.inf}
+    unmoved = [name for name in shapes if name not in moved]
+    still = {row["class"] for row in weights} - {row["class"] for row in weights if row["param"] in moved}
     parameters = [item for item in items if "spectral_slope" in item]
     return {
         "over": over,
         f"{over}s": sorted({row["size"] for row in weights}),
-        "pass": all(c["pass"] for c in classes.values()) if classes else None,
+        "pass": not still and all(c["pass"] for c in classes.values()) if classes else None,
         "classes": classes,
         "far_off": [item["name"] for item in parameters if item["judged"] and abs(item["slope"]) > FAR_OFF],
+        "unmoved": unmoved,
         "parameters": parameters,
         "activations": [item for item in items if "spectral_slope" not in item],
     }
@@ -128,9 +133,12 @@ def _print(setup: Row) -> None:
         say(f"  {median:{width}}  {kind:13}  {c['slope']:+.2f}  {0:8}  {'ok' if c['pass'] else 'FAILS'}")
     failing = ", ".join(kind for kind, c in setup["classes"].items() if not c["pass"])
     verdict = "PASS" if setup["pass"] else f"FAIL: the median slope is more than {TOLERANCE} from 0 for {failing}"
-    far = setup["far_off"]
-    named = ", ".join(far[:8]) + f" and {len(far) - 8} more" * (len(far) > 8)
-    say(f"  verdict: {verdict}" + f"; far off: {named}" * bool(far))
+    if not (setup["pass"] or failing):
+        verdict = "FAIL: a whole class never moved"
+    for remark, names in (("far off", setup["far_off"]), ("never moved", setup["unmoved"])):
+        if names:
+            verdict += f"; {remark}: {', '.join(names[:8])}" + f" and {len(names) - 8} more" * (len(names) > 8)
+    say(f"  verdict: {verdict}")
 
 
 def _draw(setups: list[tuple[Row, list[Row], list[Row]]], path: Path) -> None:
@@ -205,15 +213,23 @@ def _setups(folder: Path) -> list[tuple[Row, list[Row], list[Row]]]:
     return wide + deep
 
 
-def report(folder: Path) -> bool:
-    """Judge all runs in a folder: print the verdict, and write coord_check.json and coord_check.png."""
+def report(folder: Path, missing: Sequence[str] = ()) -> bool:
+    """Judge all runs in a folder: print the verdict, and write coord_check.json and coord_check.png.
+
+    The check cannot pass with runs `missing`, such as a width that diverged.
+    """
     if not (setups := _setups(folder)):
         raise UserError(
             f"{folder} holds no coord check; run a script with --coord_check --coord_check_sweep_dir {folder}"
         )
     verdicts = [setup["pass"] for setup, *_ in setups if setup["pass"] is not None]
-    passed = bool(verdicts) and all(verdicts)
-    summary = {"pass": passed, "tolerance": TOLERANCE, "setups": [setup for setup, *_ in setups]}
+    passed = bool(verdicts) and all(verdicts) and not missing
+    summary = {
+        "pass": passed,
+        "tolerance": TOLERANCE,
+        "missing": list(missing),
+        "setups": [setup for setup, *_ in setups],
+    }
     write_json(folder / "coord_check.json", summary)
     _draw(setups, folder / "coord_check.png")
     for setup, weights, _ in setups:
@@ -224,5 +240,7 @@ def report(folder: Path) -> bool:
                     f"the runs of {_title(setup)} differ in {key} ({', '.join(map(str, values))}), so their slopes "
                     f"do not measure the {setup['over']} alone; run them alike, or in separate folders"
                 )
+    if missing:
+        say(f"verdict: FAIL, as these runs diverged or failed: {'; '.join(missing)}")
     say(f"coord check: {folder / 'coord_check.png'}, {folder / 'coord_check.json'}")
     return passed

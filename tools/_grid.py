@@ -13,7 +13,7 @@ from common.files import digest
 MAX_RUNS = 10_000
 Point = dict[str, str]  # an axis's name -> its value in one run
 WIDTHS = ("d_model", "n_embd", "hidden_size", "width")
-DEPTHS = ("layers_config", "n_layer", "n_layers", "depth")
+DEPTHS = ("layers_config", "n_layer", "n_layers", "num_hidden_layers", "depth")
 NUMBER = r"(?:2\^-?\d{1,3}|\d*\.?\d+(?:[eE][-+]?\d+)?)"
 
 
@@ -37,7 +37,7 @@ def _number(text: str) -> float:
 
 def _expand(item: str) -> list[str]:
     """1..3 counts; 1e-3..8e-3x2 multiplies; so does 2^-9..2^-6, by 2."""
-    if re.fullmatch(r"2\^-?\d{1,3}", item):
+    if re.fullmatch(NUMBER, item) and not item.isdecimal():  # 1e-3 and 0.001 are one run
         return [f"{_number(item):.12g}"]
     if not (match := re.fullmatch(rf"({NUMBER})\.\.({NUMBER})(?:x({NUMBER}))?", item)):
         return [item]

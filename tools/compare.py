@@ -6,11 +6,13 @@
 Runs that differ only in their seed form a group, with a mean and a spread. Each group is tested against the best one.
 """
 
+import math
 import os
 import statistics
 import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -60,13 +62,19 @@ class Run:
         reached = (row for row in self.series(metric) if target is not None and row[metric] <= target)
         return next((row.get("train_time_s") for row in reached), None)
 
-    @property
+    @cached_property
     def status(self) -> str:
-        if self.rows and self.rows[-1]["step"] >= self.record["flags"].get("steps", 0):
-            return "done"
-        log = self.path / "log.txt"
-        last = log.read_bytes().splitlines()[-1:] if log.is_file() else []
-        return "diverged" if last and last[0].startswith(b"diverged:") else "unfinished"
+        """A run is done at its last step's validation, or when it has stopped at its own target."""
+        log, flags = self.path / "log.txt", self.record["flags"]
+        if log.is_file() and any(line.startswith(b"diverged:") for line in log.read_bytes().splitlines()[-1:]):
+            return "diverged"
+        last = (self.series("val_loss") or self.rows or [{"step": -1}])[-1]
+        reached = last.get("val_loss", math.inf) <= (flags.get("target_loss") or -math.inf)
+        return "done" if reached or last["step"] >= flags.get("steps", 0) else "unfinished"
+
+    def identity(self, prefix: str) -> list[Any]:
+        """The record of its tokenizer, training data or validation data, which each script words in its own way."""
+        return [value for key, value in self.record["identity"].items() if key.startswith(prefix)]
 
 
 def load(path: Path) -> Run:
@@ -109,7 +117,7 @@ def mark_differences(runs: list[Run]) -> list[str]:
     if len(set(codes := [digest(run.record["source"])[:7] for run in runs])) > len(set(extras["script"])):
         extras["code"] = codes
     if all(len({values.get(name) for values in known}) == 1 for name in ("data", "val_data")):
-        extras["data content"] = [as_text(run.record["identity"].get("training data (content hash)")) for run in runs]
+        extras["data content"] = [as_text(run.identity("training data")) for run in runs]
     columns = extras | {name: [values.get(name, "") for values in known] for name in names}
     columns = {name: column for name, column in columns.items() if len(set(column)) > 1}
     for i, run in enumerate(runs):
@@ -119,8 +127,7 @@ def mark_differences(runs: list[Run]) -> list[str]:
 
 def choose_metric(config: Config, runs: list[Run]) -> str:
     def differs(word: str) -> bool:
-        marks = ([v for k, v in run.record["identity"].items() if k.startswith(word)] for run in runs)
-        return len(set(map(digest, marks))) > 1
+        return len({digest(run.identity(word)) for run in runs}) > 1
 
     by_bytes = differs("tokenizer") and all(run.series("val_bpb") for run in runs)
     validated = any(run.series("val_loss") for run in runs)
@@ -148,7 +155,7 @@ def group_by_seed(runs: list[Run]) -> dict[str, list[Run]]:
 
 
 def summarise(groups: dict[str, list[Run]], metric: str, target: float | None) -> dict[str, dict[str, Any]]:
-    """Over each group's finished runs, one for each seed."""
+    """Over each group's finished runs, one for each seed. A group in which a run diverged comes last."""
     seeds = {
         name: list(
             {run.settings.get("seed"): run for run in runs if run.status == "done" and run.series(metric)}.values()
@@ -156,7 +163,8 @@ def summarise(groups: dict[str, list[Run]], metric: str, target: float | None) -
         for name, runs in groups.items()
     }
     finals = {name: [run.final(metric) for run in runs] for name, runs in seeds.items() if runs}
-    finals = dict(sorted(finals.items(), key=lambda item: statistics.fmean(item[1])))
+    diverged = {name: sum(run.status == "diverged" for run in runs) for name, runs in groups.items()}
+    finals = dict(sorted(finals.items(), key=lambda item: (diverged[item[0]] > 0, statistics.fmean(item[1]))))
     summary = {}
     for i, (name, figures) in enumerate(finals.items()):
         best = next(iter(finals.values()))
@@ -169,7 +177,7 @@ def summarise(groups: dict[str, list[Run]], metric: str, target: float | None) -
             "mean_time_to_target_s": None if None in times else statistics.fmean(t or 0.0 for t in times),
             "above_best": statistics.fmean(figures) - statistics.fmean(best),
             "p": p,
-            "verdict": verdict if i else "best",
+            "verdict": f"{diverged[name]} diverged" if diverged[name] else verdict if i else "best",
         }
     return summary
 
@@ -185,6 +193,7 @@ def shown(key: str, value: Any) -> Any:
 def draw(groups: dict[str, list[Run]], metric: str, target: float | None, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
+    from matplotlib.ticker import EngFormatter
 
     figure = Figure(figsize=(13, 4.2))
     panels: Any = figure.subplots(1, 3, sharey=True, gridspec_kw={"wspace": 0.05})
@@ -199,6 +208,8 @@ def draw(groups: dict[str, list[Run]], metric: str, target: float | None, path: 
         if target is not None:
             axes.axhline(target, color="gray", lw=0.8, ls=":")
         axes.set_xlabel(name)
+        if axes.get_xlim()[1] >= 10_000:
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
     panels[0].set_ylabel(literal(metric) + " (faint: training loss)" * (metric == "val_loss"))
     handles, names = [Line2D([], [], **style) for style in styles], [literal(name) for name in groups]

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import IO, Any
 
-sys.path.insert(0, str(ROOT := Path(__file__).resolve().parent.parent))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from common import coord_verdict, flags
 from common.console import Stop, UserError, launch, say, warn
@@ -27,6 +27,7 @@ from common.folder import CASUAL, public
 from common.metrics import read_rows
 from tools import _grid as grid
 from tools import _pool as pool
+from tools._commands import aliases_of, by_flag, find_script, is_coord_check, launcher, places, split_words
 from tools._report import write_csv
 from tools._sweep_plot import curves_of, draw_curves, print_curves
 
@@ -56,43 +57,6 @@ class Config(flags.Flags):
     """Print the commands, and run none."""
 
 
-def split_words(words: list[str]) -> tuple[list[str], list[str]]:
-    """The sweep's own words, and the script's."""
-    own = {f.name for f in fields(Config) if f.compare} | {"help"}
-    ours, theirs = ["--script"] if words and not words[0].startswith("-") else [], []
-    side = ours
-    for i, word in enumerate(words):
-        if word == "--":
-            return ours, theirs + words[i + 1 :]
-        if word.startswith("--") or word == "-h":
-            side = ours if word == "-h" or grid.flag_name(word.partition("=")[0]) in own else theirs
-        side.append(word)
-    return ours, theirs
-
-
-def by_flag(words: list[str]) -> dict[str, list[str]]:
-    """A command line, whatever its order and spelling."""
-    found: dict[str, list[str]] = {}
-    values: list[str] = []
-    for word in words:
-        if word.startswith("--"):
-            name, equals, value = word.partition("=")
-            values = found.setdefault(grid.flag_name(name), [])
-            values += [value] * bool(equals)
-        else:
-            values.append(word)
-    return found
-
-
-def find_script(name: str) -> Path:
-    if not name:
-        raise UserError("name the script first, as in: sweep.py train_dragon.py --grid learning_rate=1e-3,2e-3")
-    for path in (Path(name).expanduser(), ROOT / name, ROOT / f"{name}.py"):
-        if path.is_file():
-            return path
-    raise UserError(f"there is no script {name}; name a file such as train_dragon.py")
-
-
 def swept_flag(config: Config, names: list[str]) -> str:
     if config.x is not None:
         if not (named := [name for name in names if grid.is_one_of(name, [grid.flag_name(config.x)])]):
@@ -104,7 +68,7 @@ def swept_flag(config: Config, names: list[str]) -> str:
 def open_record(folder: Path, script: Path, shared: dict[str, list[str]], names: list[str]) -> Record:
     """Refuse a folder whose runs would not belong on this sweep's plot."""
     setup = public({"script": script.name, "the grid's flags": sorted(names)})
-    setup |= {f"--{name}": public(values) for name, values in shared.items() if name not in CASUAL}
+    setup |= {f"--{name}": public(values) for name, values in shared.items() if name not in CASUAL - {"stop_at"}}
     if (folder / "config.json").exists():
         raise UserError(f"{folder} holds a run, not a sweep; choose another --out_dir")
     if not (folder / "sweep.json").exists():
@@ -121,16 +85,14 @@ def open_record(folder: Path, script: Path, shared: dict[str, list[str]], names:
     return record
 
 
-def outcome(status: int, output: str, checking: bool) -> tuple[str, str]:
-    """done, stopped, diverged or failed, and the run's own words for it. torchrun hides the status, but not those."""
-    last = re.findall(r"^(diverged|error|stopped|done): (.*)$", output, re.MULTILINE)[-1:]
-    word, message = last[0] if last else ("", "")
-    if status == 3 or (status and word == "diverged"):
+def outcome(status: int, output: str) -> tuple[str, str]:
+    """done, diverged or failed, and the run's own words for it. torchrun hides the status, but not those."""
+    if not status:
+        return "done", ""
+    word, message = (re.findall(r"^(diverged|error): (.*)$", output, re.MULTILINE) or [("", "")])[-1]
+    if status == 3 or word == "diverged":
         return "diverged", message
-    if status:
-        last_line = (output.strip().splitlines() or [""])[-1]
-        return "failed", message if word == "error" else f"exit status {status}: {last_line}"
-    return "stopped" if word == "stopped" and not checking else "done", ""
+    return "failed", message or f"exit status {status}: {(output.strip().splitlines() or [''])[-1]}"
 
 
 def final(run: Path, metric: str) -> float | None:
@@ -141,7 +103,7 @@ def final(run: Path, metric: str) -> float | None:
 def report_losses(config: Config, folder: Path, record: Record, names: list[str]) -> None:
     results, rows = [], []
     for name, run in record["runs"].items():
-        figure = final(folder / name, config.metric) if run["status"] in ("done", "stopped") else None
+        figure = final(folder / name, config.metric) if run["status"] == "done" else None
         rows.append([name, *(run["point"][axis] for axis in names), run["status"], figure])
         if figure is not None or run["status"] == "diverged":
             results.append(({axis: run["point"][axis] for axis in names}, math.inf if figure is None else figure))
@@ -156,19 +118,19 @@ def report_losses(config: Config, folder: Path, record: Record, names: list[str]
         say(f"sweep: {folder / 'sweep.png'}, {folder / 'sweep.csv'}")
 
 
-def report_coord_check(folder: Path, record: Record, target: Path) -> bool:
+def report_coord_check(folder: Path, record: Record, target: Path, missing: list[str]) -> bool:
     """Gather the runs' records. Those that differ in more than their size and seed are judged apart."""
     with writing(target):
         target.mkdir(parents=True, exist_ok=True)
-    sizes = (*grid.WIDTHS, *grid.DEPTHS, "seed")
+    sizes = (*grid.WIDTHS, *grid.DEPTHS, "seed", "optim", "optimizer")  # the records name the optimizer
     for name, run in record["runs"].items():
         variant = grid.label({axis: v for axis, v in run["point"].items() if not grid.is_one_of(axis, sizes)})
         for kind in ("delta_w", "activations"):
             paths = (folder / name / "coord_check").glob(f"{kind}_*.jsonl") if run["status"] == "done" else ()
             rows = [row | {"variant": variant} for path in paths for row in read_rows(path)]
-            with replacing(target / f"{kind}_{name}.jsonl") as file:
+            with replacing(target / f"{kind}_{name}_{digest(record['setup'])[:8]}.jsonl") as file:
                 file.writelines(json.dumps(row).encode() + b"\n" for row in rows)
-    return coord_verdict.report(target)
+    return coord_verdict.report(target, missing)
 
 
 def run_sweep(
@@ -177,7 +139,6 @@ def run_sweep(
     record: Record,
     commands: dict[str, list[str]],
     device: str,
-    checking: bool,
     held: IO[bytes],
 ) -> None:
     free = pool.slots(config.jobs, config.ranks, len(commands), device)
@@ -186,7 +147,7 @@ def run_sweep(
     )
     for i, (name, status, output) in enumerate(pool.run_all(commands, free, folder / "logs", held), 1):
         run = record["runs"][name]
-        run["status"], message = outcome(status, output, checking)
+        run["status"], message = outcome(status, output)
         write_json(folder / "sweep.json", record)
         if not message and (figure := final(folder / name, config.metric)) is not None:
             message = f"{config.metric} {figure:.4f}"
@@ -201,29 +162,27 @@ def run_sweep(
 
 
 def main(config: Config, script_words: list[str]) -> None:
-    script, axes, shared = find_script(config.script), grid.parse_grid(config.grid), by_flag(script_words)
+    script, axes = find_script(config.script), grid.parse_grid(config.grid)
+    shared = by_flag(script_words, aliases := aliases_of(script))
     config.require("jobs ranks", lambda n: n >= 1, "1 or more")
     if not (names := [axis.name for axis in axes]):
         raise UserError("there is nothing to sweep; add a grid, as in --grid learning_rate=1e-3,2e-3 seed=1..3")
-    if both := [flag for name in names for flag in name.split("+") if flag in (*shared, "out_dir")]:
+    if both := [flag for name in names for flag in name.split("+") if aliases.get(flag, flag) in (*shared, "out_dir")]:
         raise UserError(f"--{both[0]} cannot be in the grid and be set for all runs too; keep one")
     if "out_dir" in shared:
-        raise UserError("the sweep gives each run its folder; put --out_dir before the bare --")
+        raise UserError("the sweep gives each run its folder; name the sweep's with --out_dir, before any bare --")
+    if "s3_bucket" in shared:
+        raise UserError("the runs would share one mirror in --s3_bucket; pass --remote s3://BUCKET/NAME instead")
     swept_flag(config, names)
-    if checking := flags.WORDS.get("".join(shared.get("coord_check", ["false"])).lower() or "true", False):
+    if checking := is_coord_check(shared):
         config.idle("x metric", "in a coord check")
 
     folder = Path(config.out_dir or time.strftime("runs/sweep-%Y%m%d-%H%M%S")).expanduser()
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1"]
-    python = [sys.executable, *[*torchrun, f"--nproc_per_node={config.ranks}"] * (config.ranks > 1)]
     wanted = {grid.folder_name(point): point for point in grid.points(axes)}
-    commands = {}
-    for name, point in wanted.items():
-        places = [f"--out_dir={folder / name}"]
-        if checking:
-            places += [f"--coord_check_sweep_dir={folder / name / 'coord_check'}", "--no_coord_check_verdict"]
-        places += [f"--remote={shared['remote'][-1].rstrip('/')}/{name}"] if shared.get("remote") else []
-        commands[name] = [*python, str(script), *script_words, *grid.arguments(point), *places]
+    commands = {
+        name: launcher(config.ranks, script) + script_words + grid.arguments(point) + places(folder / name, shared)
+        for name, point in wanted.items()
+    }
     if config.dry_run:
         say("\n".join(map(shlex.join, commands.values())))
         return
@@ -241,11 +200,16 @@ def main(config: Config, script_words: list[str]) -> None:
             if finished and (run["code"] == code or not checking):  # a check of edited code is made again
                 del commands[name]
             else:
-                run.update(status="waiting", code=code)
-        if stale := sum(run["code"] != code for run in record["runs"].values()):
-            warn(f"{stale} run(s) here were made by earlier code; to make them again, choose another --out_dir")
+                begun = "code" in run and any((folder / name).glob("checkpoints/step_*"))
+                run.update(status="waiting", code=run["code"] if begun else code)
+        stale = [run for run in record["runs"].values() if run["code"] != code]
+        if checking:
+            for run in stale:
+                run["status"] = "outdated"
+        elif stale:
+            warn(f"{len(stale)} run(s) here were made or begun by earlier code; to redo them, choose another --out_dir")
         write_json(folder / "sweep.json", record)
-        run_sweep(config, folder, record, commands, "".join(shared.get("device", ["auto"])), checking, held)
+        run_sweep(config, folder, record, commands, "".join(shared.get("device", ["auto"])), held)
 
         statuses = [record["runs"][name]["status"] for name in wanted]
         if set(statuses) == {"failed"}:
@@ -254,14 +218,15 @@ def main(config: Config, script_words: list[str]) -> None:
             report_losses(config, folder, record, names)
         elif "done" in statuses:
             target = Path(shared.get("coord_check_sweep_dir", [folder])[-1]).expanduser()
-            if not report_coord_check(folder, record, target) and "failed" not in statuses:
+            missing = [grid.label(wanted[name]) for name in wanted if record["runs"][name]["status"] != "done"]
+            if not report_coord_check(folder, record, target, missing) and "failed" not in statuses:
                 raise Stop("the coord check does not pass")
         if failed := statuses.count("failed"):
             raise Stop(f"{failed} run(s) failed; see {folder / 'logs'}, and the same command tries them again")
         if checking and "diverged" in statuses:
-            raise Stop("the coord check does not pass, as a run diverged; lower the learning rate")
+            raise Stop("the coord check has no verdict, as every run diverged; lower the learning rate")
 
 
 if __name__ == "__main__":
-    own_words, other_words = split_words(sys.argv[1:])
+    own_words, other_words = split_words(sys.argv[1:], {f.name for f in fields(Config) if f.compare} | {"help"})
     launch(lambda: main(flags.parse(Config, __doc__, own_words), other_words))

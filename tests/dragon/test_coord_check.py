@@ -125,3 +125,10 @@ def test_over_depths_completed_p_passes_and_the_standard_parametrisation_fails(
     (setup,) = json.loads((tmp_path / "coord_check.json").read_text())["setups"]
     assert setup["depths"] == [2, 4, 8] and setup["classes"]["hidden"]["slope"] == pytest.approx(slope, abs=0.2)
     assert setup["classes"]["block change"]["pass"] is bool(flags)
+
+
+def test_a_model_that_never_moves_does_not_pass(tmp_path, monkeypatch):
+    monkeypatch.setattr(coord_verdict, "_draw", lambda *args: None)
+    record(tmp_path, 8, 0.0)
+    verdict = record(tmp_path, 16, 0.0)
+    assert verdict["pass"] is False and verdict["setups"][0]["unmoved"] == ["0.weight"]

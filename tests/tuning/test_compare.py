@@ -48,7 +48,7 @@ def test_the_table_has_what_differs_the_seeds_spread_and_a_verdict(tmp_path):
     for i, (idea, figures) in enumerate(finals.items()):
         for seed, final in enumerate(figures):
             make_run(tmp_path / f"мої runs/{i}-{seed}", final, idea=idea, seed=seed, log_every=seed == 1)
-    make_run(tmp_path / "blown", 0.0, steps_done=10, idea="far", seed=3, log_every=False)
+    make_run(tmp_path / "blown", 0.0, steps_done=10, idea="wild", seed=3, log_every=False)
     (tmp_path / "blown/log.txt").write_text("step 10\ndiverged: step 11 has loss nan\n")
     said = launch("tools/compare.py", "мої runs", "--target", 3.05, "blown", "blown/", cwd=tmp_path).stdout
     rows = table(tmp_path)
@@ -92,3 +92,16 @@ def test_p_values_equal_scipys():
         assert p_value(a, b) == pytest.approx(stats.ttest_ind(a, b, equal_var=False).pvalue, rel=1e-3)
         assert p_value(a[:1], b) == pytest.approx(stats.ttest_ind(a[:1], b).pvalue, rel=1e-3)
     assert (p_value([1], [2]), p_value([1, 1], [1, 1]), p_value([1, 1], [2, 2])) == (None, 1, 0)
+
+
+def test_a_group_that_diverges_is_never_best_and_a_run_is_done_only_once_validated(tmp_path, compared):
+    make_run(tmp_path / "calm", 2.0, lr=1), make_run(tmp_path / "lucky", 1.0, lr=2)
+    for seed, name in enumerate(["blown", "killed"], 1):  # at the last step, before its validation
+        make_run(tmp_path / name, 0.0, steps_done=10, lr=2, seed=seed)
+        with (tmp_path / name / "metrics.jsonl").open("a") as file:
+            file.write('\n{"step": 20, "loss": 0.5}\n')
+    (tmp_path / "blown/log.txt").write_text("diverged: the validation loss after step 20 is nan\n")
+    make_run(tmp_path / "early", 2.0, steps_done=10, lr=1, target_loss=3.5)
+    rows = compared()
+    assert [rows[name]["status"] for name in ("blown", "killed", "early")] == ["diverged", "unfinished", "done"]
+    assert (rows["calm"]["verdict"], rows["lucky"]["verdict"], rows["lucky"]["seeds"]) == ("best", "1 diverged", "1")

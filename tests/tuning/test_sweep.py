@@ -44,12 +44,14 @@ def test_a_sweep_finds_each_widths_best_passes_over_divergence_and_grows(tmp_pat
     assert len(rows) == 10 and rows["4", "2"] == ("diverged", "") and rows["1", "0.5"] == ("done", "2.0")
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
     assert '--steps was absent and is ["9"]' in refusal(SWEEP, *start, "lr=1", "--steps", 9)
+    assert "--stop_at was absent" in refusal(SWEEP, *start, "lr=1", "--stop_at", 2)
 
 
 def test_runs_go_side_by_side_and_an_interrupted_sweep_resumes_them(tmp_path):
     out, gate = tmp_path / "sweep", tmp_path / "gate"
     gate.mkdir()
-    words = [BOWL, "--out_dir", out, "--jobs", 2, "--grid", "lr=1", "seed=1..3", "--gate", gate]
+    (script := tmp_path / "bowl.py").write_text(BOWL.read_text().replace("Path(__file__)", f"Path({str(BOWL)!r})"))
+    words = [script, "--out_dir", out, "--jobs", 2, "--grid", "lr=1", "seed=1..3", "--gate", gate]
     with subprocess.Popen(command(SWEEP, *words), stdout=subprocess.DEVNULL) as process:
         while len(list(gate.iterdir())) < 2:
             assert process.poll() is None
@@ -58,7 +60,9 @@ def test_runs_go_side_by_side_and_an_interrupted_sweep_resumes_them(tmp_path):
         process.send_signal(signal.SIGTERM)
     assert process.returncode == 143 and len(list(out.glob("*/checkpoints/step_00000002"))) == 2
     (gate / "open").touch()
-    assert "1.0200 ± 0.0100" in launch(SWEEP, *words).stdout
+    script.write_text(script.read_text() + "# edited\n")
+    done = launch(SWEEP, *words)
+    assert "1.0200 ± 0.0100" in done.stdout and "2 run(s) here were made or begun by earlier code" in done.stderr
     assert launches(out) == {"lr=1,seed=1": 2, "lr=1,seed=2": 2, "lr=1,seed=3": 1}
     assert curve(out / "lr=1,seed=1") == pytest.approx([4.01, 2.01, 4 / 3 + 0.01, 1.01])
 
@@ -93,7 +97,9 @@ def test_one_command_does_a_coord_check_of_the_gpt2_script_under_ddp(tmp_path, t
 
 def test_dry_run_prints_commands_that_a_shell_reads_back(tmp_path, capsys):
     words = [str(BOWL), "--note", "a b; c", "--grid", "lr+d-model=1:8,2", "--dry_run", "--", "--x", "1"]
-    ours, theirs = sweep.split_words([*words[:3], "--out-dir", str(tmp_path / "s"), *words[3:]])
+    ours, theirs = sweep.split_words(
+        [*words[:3], "--out-dir", str(tmp_path / "s"), *words[3:]], {"grid", "out_dir", "dry_run"}
+    )
     sweep.main(sweep.flags.parse(sweep.Config, argv=ours), theirs)
     first, second = (shlex.split(line)[2:-1] for line in capsys.readouterr().out.splitlines())
     assert first == ["--note", "a b; c", "--x", "1", "--lr=1", "--d_model=8"] and second[-2:] == [
@@ -109,6 +115,7 @@ def test_dry_run_prints_commands_that_a_shell_reads_back(tmp_path, capsys):
         ("1e-3..8e-3x2", ["0.001", "0.002", "0.004", "0.008"]),
         ("64..600x2", ["64", "128", "256", "512"]),
         ("2^-2..2^0,2^3", ["0.25", "0.5", "1", "8"]),
+        ("1e-3,0.001,1.0,1,0101", ["0.001", "1", "0101"]),
         ("1..3, 2,", ["1", "2", "3"]),
         ('"1,2",../data', ["1,2", "../data"]),
     ],
@@ -147,3 +154,34 @@ def test_runs_get_cards_of_their_own(tmp_path, monkeypatch):
     assert cards(None, 1) == ["4", "2"] and cards(3, 1) == ["4", "2", "4"]
     with pytest.raises(UserError, match="needs 4 GPUs"):
         cards(None, 4)
+
+
+@pytest.mark.parametrize(
+    ("script", "words", "cause"),
+    [
+        ("train_tpu_jax", "--output_dir mine", "gives each run its folder"),
+        ("train_tpu_jax", "--max_steps 9", "--steps cannot be in the grid"),
+        ("train_gpt2_muon", "--s3-bucket b", "would share one mirror"),
+    ],
+)
+def test_flags_that_would_defeat_the_sweep_are_refused_under_any_name(script, words, cause):
+    with pytest.raises(UserError, match=cause):
+        sweep.main(sweep.Config(script=script, grid=["steps=1,2"], dry_run=True), words.split())
+
+
+def test_checks_that_share_a_folder_are_all_kept_and_a_missing_width_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr("common.coord_verdict._draw", lambda *_: None)
+
+    def report(name, size, missing=()):
+        runs = {str(width): {"point": {"d_model": str(width)}, "status": "done"} for width in (8, 16)}
+        for width in (8, 16):
+            row = dict(parametrization=name, optim="o", model="m", n_layers=1, d_model=width, step=1, param="w")
+            row |= {"class": "hidden", "shape": [width, width], "delta_scaled": size(width), "delta_spectral": 1}
+            (place := tmp_path / name / str(width) / "coord_check").mkdir(parents=True, exist_ok=True)
+            (place / "delta_w_x.jsonl").write_text(json.dumps(row))
+        sweep.report_coord_check(tmp_path / name, {"setup": {"--x": name}, "runs": runs}, tmp_path, missing)
+        return json.loads((tmp_path / "coord_check.json").read_text())
+
+    assert report("flat", lambda _: 1)["pass"] and not report("flat", lambda _: 1, ["d_model=32"])["pass"]
+    assert [setup["pass"] for setup in report("steep", float)["setups"]].count(False) == 1
+    assert len(report("flat", lambda _: 1)["setups"]) == 2
