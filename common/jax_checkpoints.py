@@ -56,7 +56,10 @@ class JaxState:
         self.arrays: Any = None
         self.shapes = {name: f"{x.dtype}{list(x.shape)}" for name, x in by_name(like).items()}
         everywhere = jax.NamedSharding(feed.like.sharding.mesh, jax.P())
-        summed = jax.jit(lambda tree: jax.tree.map(_bit_sum, tree), out_shardings=everywhere)
+        # On a CPU, that pass makes XLA copy each array before it adds it up, which takes twenty times as long.
+        on_cpu = everywhere.mesh.devices.flat[0].platform == "cpu"
+        options = {"xla_disable_hlo_passes": "tree_reduction_rewriter"} if on_cpu else None
+        summed = jax.jit(lambda tree: jax.tree.map(_bit_sum, tree), out_shardings=everywhere, compiler_options=options)
         self._bit_sums = summed.lower(like).compile()
 
     def sums(self, arrays: Any) -> dict[str, int]:

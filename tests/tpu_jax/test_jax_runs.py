@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import sys
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -230,6 +231,15 @@ def test_writes_that_outlive_a_failed_save_print_no_traceback(tmp_path, monkeypa
     jax_checkpoints.OrbaxCheckpoints(tmp_path, World(), 1, 0, enabled=False)
     late_write()
     assert shown.count("Event loop is closed") == 1
+
+
+def test_the_checksum_makes_no_copy_of_the_state():
+    whole = jax.NamedSharding(jax.make_mesh((1,), ("x",)), jax.P())
+    like = jax.ShapeDtypeStruct((4, 512, 512), np.float32, sharding=whole)
+    state = jax_checkpoints.JaxState({"w": like}, SimpleNamespace(like=like), {}, World())
+    values = np.random.default_rng(0).standard_normal(like.shape, np.float32)
+    assert state.sums({"w": jax.device_put(values, whole)}) == {"w": values.view(np.uint32).sum(dtype=np.uint32)}
+    assert state._bit_sums.memory_analysis().temp_size_in_bytes < values.nbytes / 100
 
 
 def test_bad_data_in_mid_stream_saves_the_steps_before_it(documents_file, tmp_path):
