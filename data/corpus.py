@@ -183,7 +183,8 @@ def to_shards(
                 exact &= tokenizer is not None and tokenizer.lossless
         else:
             left = None if limit is None else limit - count
-            folder = cache_dir("tokens", writer.recipe({"tokens": group}, tokenizer, left))
+            readers = [writer.READERS] if group[0].kind == "text" else []
+            folder = cache_dir("tokens", writer.recipe({"tokens": group}, tokenizer, left, *readers))
             state = writer.write_shards(folder, {"tokens": group}, tokenizer, left, workers=workers)["splits"]["tokens"]
             origin = sources.mention([entry.file for entry in group])
             found = [replace(open_shard(folder / name), kind=group[0].kind, origin=origin) for name in state["shards"]]

@@ -171,11 +171,15 @@ def _unmarked_utf16(start: bytes) -> str | None:
 
 
 def _is_utf8(data: bytes) -> bool:
-    """With a letter outside ASCII, and perhaps ending within one. Text in a code page all but never is."""
-    try:
-        return not codecs.getincrementaldecoder("utf-8")().decode(data).isascii()
-    except UnicodeError:
-        return False
+    """With letters outside ASCII, and at most a rare damaged one. Text in a code page all but never is."""
+    whole, marked = (codecs.getincrementaldecoder("utf-8")(errors).decode(data) for errors in ("ignore", "replace"))
+    return len(whole) - len(whole.encode("ascii", "ignore")) > 20 * (len(marked) - len(whole))
+
+
+def _is_narrow(start: bytes) -> bool:
+    """Words or lines in ASCII or UTF-8. In UTF-16 and UTF-32, a space or a line end comes with a zero byte."""
+    is_plain = b"\0" not in start and not CONTROLS.search(start[:4096].decode("latin-1"))
+    return is_plain and (b" " in start or b"\n" in start) and (start.isascii() or _is_utf8(start))
 
 
 def _undecodable(name: str, encoding: str, offset: int, data: bytes, at: int, seen_letters: bool) -> UserError:
@@ -205,6 +209,9 @@ def decode(stream: IO[bytes], name: str, encoding: str | None, head: bytes = b""
     elif (found := _unmarked_utf16(data)) and found != encoding:
         remark(f"reading {name} as {found}, which it is though it has no byte-order mark")
         encoding = found
+    elif encoding.startswith(("utf-16", "utf-32")) and _is_narrow(data):
+        remark(f"reading {name} as UTF-8, which it is, and not as --encoding {encoding}")
+        encoding = "utf-8"
     decoder, newlines = codecs.getincrementaldecoder(encoding)(), io.IncrementalNewlineDecoder(None, translate=True)
     offset, data, all_ascii = len(mark), data[len(mark) :], True
     while True:

@@ -23,6 +23,7 @@ from data.sources import MANIFEST, local_shard
 from data.tokenizer import Tokenizer, from_meta
 
 FORMAT = 1
+READERS = 2  # raise it when the same file comes to be read as other text, so that its cached tokens are made anew
 SHARD_TOKENS = 100_000_000
 BATCH_SIZE = 1 << 18  # characters or ids handed to a thread at a time
 
@@ -42,7 +43,9 @@ class Input:
 
     @property
     def key(self) -> list[Any]:
-        return [self.file.key, self.kind, self.column, self.encoding, self.dtype]
+        # The first readers took every file to be in --encoding, so nothing that they made under that flag is reused.
+        readers = [READERS] if self.kind == "text" and self.encoding else []
+        return [self.file.key, self.kind, self.column, self.encoding, self.dtype, *readers]
 
     def shard(self) -> Shard:
         path = local_shard(self.file)
@@ -196,7 +199,10 @@ def write_shards(
         manifest: dict[str, Any] = _read_manifest(folder) if path.exists() else fresh
         done = {name: count for state in manifest["splits"].values() for name, count in state["shards"].items()}
         if manifest["recipe"] != wanted and done:
-            raise UserError(f"{folder} holds shards of other files or settings; remove it or choose another --out_dir")
+            raise UserError(
+                f"{folder} holds shards of other files or settings, or of an earlier release; remove it or choose "
+                "another --out_dir"
+            )
         is_whole = all(_is_whole(folder / name, count) for name, count in done.items())
         if manifest["recipe"] != wanted or manifest["splits"].keys() != splits.keys() or not is_whole:
             manifest, done = fresh, {}

@@ -101,3 +101,14 @@ def test_converting_ids_keeps_them_and_their_vocabulary(tmp_path, dtype):
     np.arange(100, 5000, dtype=dtype).tofile(tmp_path / "a.bin")
     out = run(tmp_path / "a.bin", tmp_path / "out", tokenizer=None)
     assert all_ids(out) == list(range(100, 5000)) and load(out).vocab_size == 50257
+
+
+def test_shards_of_earlier_readers_stand_unless_they_were_made_under_an_encoding(tmp_path, monkeypatch):
+    (text := tmp_path / "a.txt").write_text("Глава первая " * 9, "utf-8")
+    with monkeypatch.context() as patch:
+        patch.setattr(writer.Input, "key", property(lambda e: [e.file.key, e.kind, e.column, e.encoding, e.dtype]))
+        before = shard_bytes(run(text, tmp_path / "plain"))
+        run(text, tmp_path / "paged", encoding="cp1251")
+    assert shard_bytes(run(text, tmp_path / "plain")) == before
+    with pytest.raises(UserError, match="earlier release"):
+        run(text, tmp_path / "paged", encoding="cp1251")

@@ -14,7 +14,7 @@ import pytest
 from reading import all_ids, as_bytes, ids_of, load
 
 from common.console import UserError
-from data import corpus, documents, files, records, stream
+from data import corpus, documents, files, records, stream, writer
 from data.flags import TextFlags
 
 DOCS = ['Їжак said, "hi"; then\nleft.', "one\u2028line, with <|endoftext|> and 🙂", "a third, longer document\t!"]
@@ -156,6 +156,20 @@ def test_a_code_page_does_not_garble_the_unicode_files_beside_its_own(tmp_path, 
     assert "b.txt as UTF-8" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("wide", ["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_utf16_does_not_garble_the_utf8_files_beside_its_own(tmp_path, wide):
+    texts = {"日本語の文章です。上海": wide, "plain words\n": "ascii", "Глава первая!\n": "utf-8"}
+    for i, (text, encoding) in enumerate(texts.items()):
+        (tmp_path / f"{i}.txt").write_text(text, encoding)
+    assert all_ids(tmp_path, encoding=wide) == as_bytes(*texts)
+
+
+def test_one_bad_byte_does_not_turn_a_utf8_file_into_the_code_page(tmp_path):
+    (tmp_path / "a.txt").write_bytes("Глава первая ".encode() * 9 + b"\xff" + "вторая".encode())
+    with pytest.raises(UserError, match=r"offset 216 .* damaged"):
+        all_ids(tmp_path, encoding="cp1251")
+
+
 def test_utf16_without_a_mark_or_many_spaces_is_not_read_byte_by_byte(tmp_path):
     (tmp_path / "a.txt").write_text(text := "достопримечательности высокопревосходительства\n" * 9, "utf-16-le")
     assert all_ids(tmp_path) == as_bytes(text)
@@ -268,3 +282,13 @@ def test_text_is_tokenized_once_and_again_when_it_changes(tmp_path, monkeypatch)
         assert all_ids(tmp_path) == first
     (tmp_path / "a.txt").write_text("other " * 9)
     assert all_ids(tmp_path) == as_bytes("other " * 9)
+
+
+@pytest.mark.parametrize("encoding", [None, "cp1251"])
+def test_tokens_that_earlier_readers_cached_are_not_used(tmp_path, monkeypatch, encoding):
+    (tmp_path / "a.txt").write_text(text := "Глава первая " * 9, "utf-8")
+    with monkeypatch.context() as patch:
+        patch.setattr(writer, "READERS", writer.READERS - 1)
+        patch.setattr(records, "decode", lambda *_: iter([text.encode().decode("cp1251")]))
+        assert all_ids(tmp_path, encoding=encoding) != as_bytes(text)
+    assert all_ids(tmp_path, encoding=encoding) == as_bytes(text)
