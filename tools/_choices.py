@@ -34,7 +34,7 @@ def _endings(place: str, record: dict[str, Any]) -> list[str]:
         found = []
         while records.find_column(record, [name := f"ending{len(found)}"]):
             found.append(records.field(record, name))
-        while found and not found[-1]:  # a table is as wide as its longest question
+        while found and found[-1] in (None, ""):  # a table is as wide as its longest question
             found.pop()
     elif isinstance(found, str):
         try:
@@ -57,6 +57,10 @@ def _question(place: str, record: Any) -> Question:
     if isinstance(topic, str) and isinstance(first, str) and isinstance(second or "", str):  # HellaSwag itself
         context = without_markup(f"{topic}: {first} {(second or '').capitalize()}")
         endings = [without_markup(ending) for ending in endings]
+    elif isinstance(context, str):
+        for name in CONTEXT:
+            if isinstance(other := records.field(record, name), str) and other.strip() not in context:
+                raise UserError(f'{place} has a {name} besides its context; join the two as "ctx"')
     if not isinstance(context, str):
         raise UserError(f"{place} has no context; {LAYOUT}")
     if re.search("[\ud800-\udfff]", context + "".join(endings)):

@@ -1,5 +1,6 @@
 """Each kind of tokenizer as the tokenizer.json that transformers reads. It adds no marker to a text."""
 
+import copy
 import json
 import re
 from pathlib import Path
@@ -11,6 +12,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 from common.console import UserError
 from common.files import write_json
 from data.tokenizer import PROBE, Tokenizer
+from tools._card import last_part
 
 PROBES = (
     PROBE,
@@ -103,7 +105,9 @@ def marker_ids(ours: Tokenizer) -> dict[str, int | None]:
 
 def write(ours: Tokenizer, folder: Path, context: int) -> None:
     """The run's own files go along, so that the folder also serves as --tokenizer."""
-    ours.save(folder)
+    shared = copy.copy(ours)
+    shared.name = last_part(ours.name)
+    shared.save(folder)
     makers = {"bytes": from_bytes, "characters": from_characters, "sentencepiece": from_sentencepiece}
     theirs = makers.get(ours.kind, from_hugging_face)(ours)
     (folder / "tokenizer.json").write_text(theirs.to_str(), encoding="utf-8")

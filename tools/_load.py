@@ -29,7 +29,7 @@ def find_run(name: str) -> RunFolder | None:
             raise UserError(f"{name} is no folder; name a run folder or one of its checkpoints")
         return None
     if (path / "adapter_config.json").exists():  # a LoRA run's export/
-        if not (run := RunFolder.around(path.resolve().parent)):
+        if path.resolve().name != "export" or not (run := RunFolder.around(path.resolve().parent)):
             raise UserError(f"{name} is an adapter without its run; name the run folder, or a merged model")
         return run
     run = RunFolder.around(path)

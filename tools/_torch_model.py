@@ -16,7 +16,7 @@ from common.state import Saved, check_shapes, load_weights, model_tensors
 from data import tokenizer as tokenizers
 from data.chat import load_tokenizer
 from tools import _source
-from tools._trained import RunFolder, Trained, speech_refusal
+from tools._trained import RECORD, RunFolder, Trained, speech_refusal
 
 
 class TorchModel(Trained):
@@ -113,7 +113,9 @@ class LoraRun(TorchRun):
             self.adopt_tokenizer(load_tokenizer(str(export)), config.tokenizer or config.model)
         elif chat := script.load_chat(config, self.base):
             self.adopt_tokenizer(chat.tokenizer, config.tokenizer or config.model)
-        self.chats = bool(self.chat) and self.notes["notes"].get("templated", True)
+        log = self.run.path / "log.txt"  # which alone tells it for a checkpoint that lacks the note
+        is_plain = log.exists() and b"with its targets in [[ ]]:" in log.read_bytes()
+        self.chats = bool(self.chat) and self.notes["notes"].get("templated", not is_plain)
 
     def extend(self, ids: Tensor, seen: int) -> Tensor:
         pack = self.script.Pack(ids, [len(ids)], ids.new_tensor([len(ids) - 1]))
@@ -151,7 +153,8 @@ class HuggingFaceModel(TorchModel):
             self.tokenizer = tokenizers.load(str(files.folder.resolve()))
         elif any((files.folder / file).exists() for file in pretrained.TOKENIZER_FILES):
             self.adopt_tokenizer(load_tokenizer(str(files.folder.resolve())), name)
-        self.chats = bool(self.chat)
+        record = read_json(files.folder / RECORD) if (files.folder / RECORD).exists() else {}
+        self.chats = bool(self.chat) and record.get("chats", True)
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.module(ids, use_cache=False).logits

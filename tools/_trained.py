@@ -20,6 +20,7 @@ from data.tokenizer import Tokenizer
 from tools import _source
 
 CONTEXT_FLAGS = ("seq_len", "sequence_length", "max_seq_length", "block_size", "context_length")
+RECORD = "export.json"  # marks a folder that tools/export.py wrote
 
 
 def speech_refusal(name: str) -> UserError:

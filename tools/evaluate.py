@@ -19,6 +19,7 @@ if __name__ == "__main__":
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple
 
@@ -57,7 +58,7 @@ import numpy as np
 from tqdm import tqdm
 
 from common.batches import IGNORE, validation_batches
-from common.files import write_json
+from common.files import read_json, write_json
 from common.folder import public
 from common.shards import Tokens
 from common.world import World
@@ -195,14 +196,14 @@ def score_text(model: Trained, inputs: list[Input], context: int, limit: int | N
     return row
 
 
-def repeat_validation(model: Trained, context: int) -> dict[str, Any]:
+def repeat_validation(model: Trained, context: int, tokenizer: str | None) -> dict[str, Any]:
     """The run's validation tokens, packed into windows as they were in training."""
     run = model.run
     if not run or run.flags.get("use_streaming") or not {"data", "vocab_size"} <= run.flags.keys():
         raise UserError("there is nothing to measure; name text with --data, or questions with --choices")
     values = {f.name: run.flags[f.name] for f in fields(TextFlags) if f.compare and f.name in run.flags}
     flags, own = TextFlags(), run.path.resolve() / "tokenizer"
-    flags.choose(**values | {"tokenizer": str(own) if own.exists() else None})
+    flags.choose(**values | {"tokenizer": str(own) if own.exists() else tokenizer})
     try:
         data = corpus.load(flags, "bytes")
     except UserError as error:
@@ -270,6 +271,16 @@ def read_questions(config: Config) -> dict[str, list[Question]]:
     return found
 
 
+def check_replaceable(path: Path) -> None:
+    """--json is easily taken for the name of an input."""
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return
+    with suppress(UserError):
+        if path.is_file() and path.stat().st_size < 1 << 24 and {"format", "run", "seq_len"} <= read_json(path).keys():
+            return
+    raise UserError(f"--json is the file to write, and {path} is there and holds no earlier scores; choose another")
+
+
 def describe_text(name: str, row: dict[str, Any]) -> str:
     parts = [f"loss {row['loss']:.4f}", f"perplexity {math.exp(min(row['loss'], 700)):,.2f}"]
     parts += [f"bits per byte {row['bits_per_byte']:.4f}"] if "bits_per_byte" in row else []
@@ -281,6 +292,8 @@ def describe_text(name: str, row: dict[str, Any]) -> str:
 def main(config: Config) -> dict[str, Any]:
     config.require("max_tokens max_questions seq_len", lambda n: n >= 1, "1 or more")
     config.require("json", lambda name: Path(name).expanduser().parent.is_dir(), "a file in a folder that exists")
+    if config.json:
+        check_replaceable(Path(config.json).expanduser())
     config.idle("" if config.data else "max_tokens text_column token_dtype", "without --data")
     config.idle("" if config.choices else "max_questions", "without --choices")
     config.idle("" if config.data or config.choices else "encoding", "without --data or --choices")
@@ -292,6 +305,7 @@ def main(config: Config) -> dict[str, Any]:
             SourceFlags(data=config.data, **{name: value for name, value in reading.items() if value})
         )
         inputs = train + val
+        config.idle("" if any(entry.kind == "shard" for entry in inputs) else "token_dtype", "without token shards")
     model = load(config)
     check_tokenizer(model, inputs, made_with)
     context = config.seq_len or min(model.context, USUAL_CONTEXT)
@@ -305,7 +319,7 @@ def main(config: Config) -> dict[str, Any]:
         result["text"] = {"data": config.data} | score_text(model, inputs, context, config.max_tokens)
         say(describe_text(sources.mention([entry.file for entry in inputs]), result["text"]))
     elif not asked:
-        result["validation"] = repeat_validation(model, context)
+        result["validation"] = repeat_validation(model, context, config.tokenizer)
         say(describe_text("validation", result["validation"]))
     for name, some in asked.items():
         result.setdefault("choices", []).append({"file": name} | (row := score_choices(model, some, context)))

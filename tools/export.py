@@ -47,15 +47,14 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from common.files import read_json, sync, write_json, writing
+from common.files import file_digest, read_json, sync, write_json, writing
 from common.state import model_tensors
 from tools import _hf_tokenizer, _native
 from tools._card import card, code, shareable
 from tools._load import find_run, load
-from tools._trained import RunFolder
+from tools._trained import RECORD, RunFolder
 
 FORMAT = 1
-RECORD = "export.json"
 TOLERANCE = 1e-4  # of the largest logit
 PROBE_TOKENS, PROBE_LOGITS = 4096, 1 << 27
 
@@ -192,19 +191,28 @@ def destination(config: Config, run: RunFolder) -> Path:
 
 
 def publish(draft: Path, folder: Path) -> None:
-    """By renaming. Files that a user added to an earlier export stay."""
+    """By renaming. Files that a user added to an earlier export stay, and so do those that the user changed."""
     for path in draft.iterdir():
         sync(path)
     earlier = draft.with_suffix(".earlier")
+    if Path.cwd().is_relative_to(folder):
+        warn('the current folder is replaced; to see the new one, run: cd "$PWD"')
     if (folder / RECORD).exists():
-        ours = read_json(folder / RECORD, FORMAT)["files"]
+        checksums = read_json(folder / RECORD, FORMAT).get("sha256", {})
+        ours = {RECORD} | {
+            name for name, was in checksums.items() if (folder / name).is_file() and file_digest(folder / name) == was
+        }
         folder.rename(earlier)
     draft.rename(folder)
     sync(folder.parent)
     if earlier.exists():
-        for path in earlier.iterdir():
-            if path.name not in ours and not (folder / path.name).exists():
-                path.rename(folder / path.name)
+        for path in [path for path in sorted(earlier.iterdir(), reverse=True) if path.name not in ours]:
+            kept = folder / path.name
+            while kept.exists() or (kept.name in checksums):
+                kept = kept.with_name(f"{kept.name}.yours")
+            path.rename(kept)
+            if kept.name != path.name:
+                warn(f"{path.name} was not as this tool wrote it, so it is kept as {kept}")
         shutil.rmtree(earlier)
 
 
@@ -238,8 +246,9 @@ def main(config: Config) -> Path:
             weights = model.weights.values() if run.is_jax else model.module.parameters()
             count = sum(int(np.prod(weight.shape)) for weight in weights)
             (draft / "README.md").write_text(card(model, count, architecture, remarks, plot), encoding="utf-8")
-            files = sorted([RECORD, *(path.name for path in draft.iterdir())])
-            write_json(draft / RECORD, {"format": FORMAT, "run_id": run.record["run_id"], "step": step, "files": files})
+            checksums = {path.name: file_digest(path) for path in sorted(draft.iterdir()) if path.is_file()}
+            about = {"format": FORMAT, "run_id": run.record["run_id"], "step": step, "chats": model.chats}
+            write_json(draft / RECORD, about | {"files": sorted([RECORD, *checksums]), "sha256": checksums})
             publish(draft, folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

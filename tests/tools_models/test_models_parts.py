@@ -145,6 +145,7 @@ def test_questions_are_read_from_json_and_from_tables(tmp_path):
         ({"endings": "a, b"}, "no JSON list"),
         ({"endings": ["a", None]}, "empty or no text"),
         ({"ctx": None}, "no context"),
+        ({"question": "Who?"}, "a question besides its context"),
         ({"ctx": "\ud800"}, "surrogate"),
     ],
 )
@@ -153,6 +154,38 @@ def test_a_bad_question_is_named_by_its_line(tmp_path, change, why):
     (path := tmp_path / "q.jsonl").write_text(f"{json.dumps(good)}\n{json.dumps(good | change)}\n")
     with pytest.raises(UserError, match=f"line 2 .*{why}"):
         read(path)
+
+
+def test_a_last_ending_of_zero_is_an_ending(tmp_path):
+    (path := tmp_path / "q.jsonl").write_text('{"ctx": "1-1=", "ending0": 2, "ending1": 1, "ending2": 0, "label": 0}')
+    assert read(path) == [("1-1=", ["2", "1", "0"], 0)]
+
+
+def test_the_scores_replace_only_earlier_scores(tmp_path, monkeypatch, capsys):
+    class Even(Trained):
+        context, vocab_size, tokenizer = 8, 261, tokenizers.Bytes()
+
+        def logits(self, ids):
+            return np.zeros((*ids.shape, 261))
+
+    monkeypatch.setattr(evaluate, "load", lambda config: Even())
+    (data := tmp_path / "a.json").write_text(content := '{"text": "some words"}')
+    for limit in (3, 4):
+        flags = dict(data=(str(data),), max_tokens=limit, token_dtype="int32")
+        evaluate.main(evaluate.Config(**flags, json=str(tmp_path / "scores.json")))
+        assert json.loads((tmp_path / "scores.json").read_text())["text"]["tokens"] == limit
+    assert "--token_dtype has no effect" in capsys.readouterr().err
+    for taken in (data, tmp_path):
+        with pytest.raises(UserError, match="holds no earlier scores"):
+            evaluate.main(evaluate.Config(**flags, json=str(taken)))
+    assert data.read_text() == content
+
+
+def test_the_exported_tokenizer_does_not_tell_where_it_was_kept(tmp_path):
+    ours = tokenizer_of("the defaults")
+    ours.name = "/home/someone/mine.model"
+    _hf_tokenizer.write(ours, tmp_path, 8)
+    assert not any(b"someone" in path.read_bytes() for path in tmp_path.iterdir()) and "someone" in ours.name
 
 
 @pytest.mark.parametrize("tool", ["sample", "evaluate", "export"])

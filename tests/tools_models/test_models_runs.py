@@ -239,8 +239,12 @@ def test_a_model_that_cannot_be_reproduced_leaves_the_earlier_export(runs, tmp_p
     run = runs.clone("speedrun", tmp_path)
     folder = export.main(export.Config(run=str(run / "checkpoints/step_00000015")))
     assert "| steps | 15 of 30 |" in (folder / "README.md").read_text() and not (folder / "loss.png").exists()
-    (folder / "notes.txt").write_text("mine")
+    mine = {"notes.txt": "notes.txt", "README.md": "README.md.yours", "loss.png": "loss.png.yours"}
+    for name in mine:
+        (folder / name).write_text(f"my {name}")
     export.main(export.Config(run=str(run)))
+    assert all((folder / kept).read_text() == f"my {name}" for name, kept in mine.items())
+    assert len(list(folder.glob("*.yours"))) == 2 and "| steps | 30 |" in (folder / "README.md").read_text()
     before = digests(folder)
     assert json.loads((folder / "export.json").read_text())["step"] == 30 and "notes.txt" in before
     edit_source(run, "hidden * hidden", "F.dropout(hidden * hidden, 0.5)")
@@ -316,6 +320,20 @@ def test_a_lora_run_answers_in_its_template_with_and_without_its_export(runs, tm
     assert model.stop_ids == [model.chat.eos_token_id] and model.opening == (model.chat.bos_token_id,)
 
 
+def test_a_lora_run_on_completions_is_no_chat_model_nor_is_its_export(tmp_path):
+    (pairs := tmp_path / "pairs.csv").write_text("prompt,completion\n" + "".join(f"q{i},a{i}\n" for i in range(40)))
+    flags = dict(preset="smoke", steps=1, samples=0, data=(str(pairs),), out_dir=str(tmp_path / "run"))
+    run = train_lora.main(train_lora.Config(**flags))
+    assert not load(ModelFlags(run=str(export.main(export.Config(run=str(run)))))).chats
+    model = load(ModelFlags(run=str(run)))
+    assert model.chat and not model.chats
+    del model.notes["notes"]["templated"]  # as in the first release's checkpoints
+    model.build()
+    assert not model.chats
+    with pytest.raises(UserError, match="adapter without its run"):  # which may be of another step
+        load(ModelFlags(run=str(shutil.copytree(run / "export", run / "export_kept"))))
+
+
 def test_a_lora_run_refuses_another_base_and_bundles_a_changed_copy(runs, tmp_path):
     run = runs.clone("lora", tmp_path)
     edit_source(run, "logits = F.linear(h, W).float()", "logits = 2 * F.linear(h, W).float()")
@@ -384,6 +402,11 @@ def test_a_run_without_a_tokenizer_takes_one(runs, tmp_path, capsys):
         sampled(capsys, run)
     assert sampled(capsys, run, tokenizer="bytes", tokens=9) == sampled(capsys, runs["speedrun"], tokens=9)
     assert not (export.main(export.Config(run=str(run))) / "tokenizer.json").exists()
+    record = json.loads((run / "config.json").read_text())
+    np.array(tokenizers.Bytes().encode(prose(200)), np.uint16).tofile(tmp_path / "ids.bin")
+    record["flags"]["data"], record["identity"] = [str(tmp_path / "ids.bin")], {}
+    (run / "config.json").write_text(json.dumps(record))
+    assert "bits_per_byte" in evaluate.main(evaluate.Config(run=str(run), tokenizer="bytes"))["validation"]
     for folder, why in ((run, "has 330 ids and the model 261"), (runs["speedrun"], "not the model's own")):
         with pytest.raises(UserError, match=why):
             sampled(capsys, folder, tokenizer=str(runs["fela"]))
