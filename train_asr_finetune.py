@@ -21,7 +21,7 @@ import random
 import shutil
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -51,7 +51,8 @@ class Config(flags.RunFlags):
     val_data: tuple[str, ...] = ()
     """The same for validation. Default: --val_fraction of the data."""
     val_fraction: float = 0.1
-    """The share that is held out without --val_data: whole speakers, or clips if there are under ten speakers."""
+    """The share that is held out without --val_data: whole speakers, or clips if there are under ten speakers.
+    Untyped, it is lowered to about 5,000 clips."""
     audio_column: str | None = None
     """Default: the first of audio, audio_filepath, file_name, path, audio_path, wav_filename, filename, file."""
     text_column: str | None = None
@@ -172,6 +173,7 @@ TINY_SHAPE: dict[str, Any] = dict(
 FAMILIES = ("wav2vec2-bert", "wav2vec2", "hubert", "wavlm")
 WINDOW_S, CONTEXT_S = 30, 5  # a longer recording is heard in windows, whose ends are context only
 MAX_BAD_STEPS = 10
+MAX_HELD_OUT = 5000  # clips, unless --val_fraction is typed
 
 if __name__ == "__main__":
     typed_config = flags.parse(Config, __doc__)  # answers --help and a mistyped flag before the slow imports
@@ -348,7 +350,9 @@ class Data:
         c, clip = self.config, (self.val if epoch is None else self.train).clips[number]
         ids, path, stored = self.vocabulary.encode(clip.text), None, None
         if c.feature_cache and speed == 1:
-            key = digest([clip.audio_hash, clip.seconds, epoch is None, self.ears.extractor.to_json_string()])
+            key = digest(
+                [clip.name, clip.audio_hash, clip.seconds, epoch is None, self.ears.extractor.to_json_string()]
+            )
             path = self.cache / "features" / key[:2] / f"{key[:32]}.npz"
             with contextlib.suppress(Exception), np.load(path) as file:  # absent or damaged: made again
                 stored = Features(file["values"].astype(np.float32), int(file["valid"])), float(file["seconds"])
@@ -506,13 +510,14 @@ def assemble(c: Config, base: Pretrained, ears: Ears, vocabulary: Vocabulary, we
         nn.init.zeros_(net.lm_head.bias)
         fresh |= {"lm_head.weight", "lm_head.bias"}
 
+    net.config.architectures = [type(net).__name__]
     body, encoder = net.base_model, net.base_model.encoder
     if getattr(body, "adapter", None):
         body.adapter.layerdrop = 0.0  # skipping it would double the frames
     if hasattr(body, "masked_spec_embed"):
         body.masked_spec_embed.requires_grad_(False)
     if not ears.is_mel:
-        if getattr(encoder.pos_conv_embed, "batch_norm", None) is None:
+        if pick_device(c.device).type == "cpu" and getattr(encoder.pos_conv_embed, "batch_norm", None) is None:
             encoder.pos_conv_embed = ReachingConv(encoder.pos_conv_embed)
         if c.freeze_front_end or c.freeze_layers:
             net.freeze_feature_encoder()
@@ -691,10 +696,12 @@ def count_errors(reference: str, text: str) -> dict[str, int]:
     return counts
 
 
-def score(model: Recogniser, data: Data, workers: Workers, decoder: Decoder, machine: Machine) -> list[dict[str, Any]]:
+def score(
+    model: Recogniser, data: Data, workers: Workers, decoder: Decoder, machine: Machine
+) -> Iterator[dict[str, Any]]:
     """This rank's share of the validation clips, a row for each."""
     ordered = data.val.kept[np.argsort(-data.val.seconds, kind="stable")].tolist()
-    jobs, rows, at = [], list[dict[str, Any]](), 0
+    jobs, at = [], 0
     while at < len(ordered):
         size = max(1, int(data.config.batch_seconds / max(data.val.clips.seconds[ordered[at]], 0.1)))
         jobs.append(ordered[at : (at := at + size)])
@@ -702,7 +709,7 @@ def score(model: Recogniser, data: Data, workers: Workers, decoder: Decoder, mac
         heard = iter(listen(model, [features for clip in batch for features, _ in clip.parts], machine))
         for clip in batch:
             if clip.fault:
-                rows.append(dict(number=clip.number, fault=clip.fault))
+                yield dict(number=clip.number, fault=clip.fault)
                 continue
             log_probs = np.concatenate([next(heard)[kept] for _, kept in clip.parts])
             is_finite, blank = bool(np.isfinite(log_probs).all()), data.vocabulary.blank
@@ -712,8 +719,7 @@ def score(model: Recogniser, data: Data, workers: Workers, decoder: Decoder, mac
                 nll = ctc_nll(torch.from_numpy(log_probs)[None], [len(log_probs)], [clip.ids], blank).item()
                 counts |= dict(nll=nll if is_finite else math.nan, tokens=len(clip.ids))
             counts |= count_errors(data.val.clips[clip.number].text, text)
-            rows.append(dict(number=clip.number, text=text, counts=counts))
-    return rows
+            yield dict(number=clip.number, text=text, counts=counts)
 
 
 class Skips:
@@ -745,21 +751,27 @@ class Skips:
     def in_training(self, faults: Sequence[tuple[int, str]], clips: int) -> None:
         notes, split = self.run.notes, self.data.train
         kinds = collections.Counter(fault.partition(":")[0] for _, fault in faults)
-        notes["skipped"] = dict(kinds + collections.Counter(notes.get("skipped", {})))
-        notes["clips"] = notes.get("clips", 0) + clips
+        skipped = dict(kinds + collections.Counter(notes.get("skipped", {})))
+        seen, unit = notes.get("clips", 0) + clips, min(len(split.kept), 1000)
+        if kinds["missing"] > speech.MAX_FAILED * clips:  # late in a run, the share below would be slow to rise
+            self.run.world.each(split.check_still_there)
         self.name(split, faults)
         if faults:  # a few clips prove nothing, so they count as a whole epoch, or as a thousand
-            unit = min(len(split.kept), 1000)
-            self.check(split, notes["skipped"], math.ceil(notes["clips"] / unit) * unit, faults[0])
+            self.check(split, skipped, math.ceil(seen / unit) * unit, faults[0])
+        notes |= {"skipped": skipped, "clips": seen}
 
 
 def evaluate(
-    model: Recogniser, data: Data, workers: Workers, decoder: Decoder, skips: Skips, machine: Machine
-) -> tuple[dict[str, float], list[dict[str, str]]]:
-    """A row of metrics, and each clip's transcript."""
+    model: Recogniser, data: Data, workers: Workers, decoder: Decoder, skips: Skips, machine: Machine,
+    must_leave: Callable[[], bool],
+) -> tuple[dict[str, float], list[dict[str, str]]] | None:  # fmt: skip
+    """A row of metrics, and each clip's transcript. None if a rank had to leave first."""
     model.eval()
-    rows = [row for part in machine.each(lambda: score(model, data, workers, decoder, machine)) for row in part]
+    scored = itertools.takewhile(lambda _: not must_leave(), score(model, data, workers, decoder, machine))
+    rows = [row for part in machine.each(lambda: list(scored)) for row in part]
     model.train()
+    if len(rows) < len(data.val.kept):
+        return None
     rows.sort(key=lambda row: row["number"])
     if faults := [(row["number"], row["fault"]) for row in rows if "fault" in row]:
         skips.name(data.val, faults)
@@ -799,7 +811,14 @@ def find_start(c: Config) -> Weights | None:
         return None
     start = Weights(c.init_from)
     own = {"model": str(start.path)} if start.hugging_face_config else {}
-    c.fill(**own | {name: start.flags[name] for name in ("model", "adapter") if name in start.flags})
+    c.fill(
+        **own
+        | {
+            name: start.flags[name]
+            for name in ("model", "adapter", "keep_case", "keep_punctuation")
+            if name in start.flags
+        }
+    )
     c.settle(tokenizer="char")  # any new head will do, as it is overwritten
     return start
 
@@ -847,6 +866,7 @@ def load_data(c: Config, base: Pretrained, ears: Ears, start: Weights | None) ->
         train = Split("training", clips, np.arange(len(clips)))
         val = Split("validation", val_clips, np.arange(len(val_clips)))
     else:
+        c.fill(val_fraction=min(c.val_fraction, MAX_HELD_OUT / len(clips)))
         train, val = speech.hold_out(clips, c.val_fraction, c.seed)
     train.drop("too short", train.seconds < max(c.min_seconds, 1 / RATE))
     train.drop("overlong", train.seconds > c.max_seconds)
@@ -854,6 +874,10 @@ def load_data(c: Config, base: Pretrained, ears: Ears, start: Weights | None) ->
         split.check(chosen_filters(c))
         split.try_each_source()
     vocabulary = given_vocabulary(c, base, ears, start) or new_vocabulary(c, train, cache)
+    if not vocabulary.model and any(len(piece) > 1 and piece[0] == " " for piece in vocabulary.pieces):
+        raise UserError(f"the vocabulary is SentencePiece's, but has no {MODEL_FILE} beside it; copy that there too")
+    if c.keep_case and any(vocabulary.case(text) != text for text in train.clips.texts(train.kept[:1000])):
+        raise UserError("--keep_case cannot work, as the vocabulary has one case only; add --tokenizer char")
     lacking, share = speech.unknown_characters(train, vocabulary)
     if share > 0.01:
         raise UserError(
@@ -1016,7 +1040,8 @@ def main(config: Config) -> Path | None:
             machine.first(lambda: export(model, data.vocabulary, run.dir / "tokenizer", weights=False))
             machine.first(lambda: write_audit(data, run.dir))
             train(c, machine, run, model, data, workers, decoder, next(iter(uploads), None))
-            machine.first(lambda: export_best(model, data, run, next(iter(uploads), None)))
+            with machine.patiently():
+                machine.first(lambda: export_best(model, data, run, next(iter(uploads), None)))
         return run.dir
 
 
@@ -1053,8 +1078,17 @@ def train(
             path = cached(data.cache / f"{key}.arpa", lambda file: ngrams.write_trigram(texts, file))
             machine.first(lambda: copy_file(path, run.dir / "lm.arpa"))
             decoder.lm = load_lm(str(path))
-        metrics, transcripts = evaluate(model, data, workers, decoder, skips, machine)
-        run.log_validation(**metrics)
+        run.notes["owes_validation"] = True  # if the run ends before the scores are in, a resume makes up for it
+        with saving_on_error(run, run.step):
+            result = evaluate(
+                model, data, workers, decoder, skips, machine, lambda: bool(run._signal) and run.step < run.last_step
+            )
+        if not result:
+            return
+        (metrics, transcripts), run.notes["owes_validation"] = result, False
+        is_logged = machine.first(lambda: run.metrics and run.metrics.last_validation.get("step") == run.step)
+        if not is_logged:
+            run.log_validation(**metrics)
         show_validation(metrics, transcripts, data.val.clips.sources)
         machine.first(lambda: speech.write_lines(run.dir / "hypotheses.jsonl", transcripts))
         if run.step == 0:
@@ -1095,13 +1129,14 @@ def train(
         skips.in_training(sorted(f for _, faults in reports for f in faults), sum(len(batch.clips) for batch in step))
         return batches, sums
 
-    if run.validation_due():
+    if run.validation_due() or run.notes.get("owes_validation"):
         validate()
     recent, since = collections.Counter[str](), run.train_time_s  # since the last logged row
     for step in run.steps():
         with run.clock():
             plan = next(planned)
-            batches, sums = fetch(plan)
+            with saving_on_error(run, step - 1):
+                batches, sums = fetch(plan)
             lr, factor, row = learning_rate(c, step - 1), scale.factor, dict[str, Any]()
             if sums["tokens"]:  # else all its clips have failed
                 optimizer.zero_grad()
@@ -1131,6 +1166,18 @@ def train(
             recent, since = collections.Counter(), run.train_time_s
         if run.validation_due():
             validate()
+
+
+@contextlib.contextmanager
+def saving_on_error(run: Run, done: int) -> Iterator[None]:
+    """Data that fails leaves the weights sound, so no step need be lost. All ranks get such an error together."""
+    try:
+        yield
+    except UserError:
+        run.step = done
+        if done:
+            run.save()
+        raise
 
 
 def accepts(step: int, loss: float, grad_norm: float, scale: LossScale, notes: dict[str, Any]) -> bool:

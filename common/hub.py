@@ -18,6 +18,9 @@ class Uploads:
         self._last: threading.Thread | None = None
         try:
             self.repo = self.api.create_repo(repo, private=True, exist_ok=True).repo_id
+            self.api.auth_check(self.repo, write=True)  # a repository that exists lets a read-only token through
+            if not self.api.repo_info(self.repo).private:
+                warn(f"--hub_repo {self.repo} exists and is public, so anybody can download the model")
         except Exception as error:  # the client has many kinds
             raise UserError(
                 f"--hub_repo {repo} cannot be created or written to ({reason(error)}); check the name, and run "

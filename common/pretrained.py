@@ -19,7 +19,7 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 SMALL_FILES = (*TOKENIZER_FILES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 SETTINGS = ("chat_template.jinja", "config.json", "generation_config.json", "adapter_config.json", INDEX)
-SPEECH_FILES = ("preprocessor_config.json", "processor_config.json")
+SPEECH_FILES = ("preprocessor_config.json", "processor_config.json", "sentencepiece.model")
 PICKLED = "pytorch_model.bin"
 
 

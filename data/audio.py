@@ -97,14 +97,22 @@ def header_seconds(sound: Sound) -> float:
 
 
 def fingerprint(sound: Sound) -> int:
-    """64 bits of the size, three stretches of the content and the segment: equal for copies, wherever they are."""
+    """64 bits that are equal for copies, wherever they are: of the size, the segment and three stretches of content.
+
+    Silence looks alike in every file, so a clip with a stretch of it is read whole.
+    """
     with sound.open() as raw:
         if not (size := raw.seek(0, io.SEEK_END)):
             raise BadClip("empty", "it has no bytes")
         checksum = hashlib.blake2b(repr((size, sound.offset or 0)).encode(), digest_size=8)
         for quarter in (1, 2, 3):
             raw.seek(max(0, size * quarter // 4 - 2048))
-            checksum.update(raw.read(4096))
+            checksum.update(stretch := raw.read(4096))
+            if len(set(stretch[::17])) < 16 and sound.offset is None:
+                raw.seek(0)
+                while block := raw.read(1 << 20):
+                    checksum.update(block)
+                break
     return int.from_bytes(checksum.digest())
 
 

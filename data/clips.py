@@ -25,7 +25,7 @@ from data.files import File, is_url, suffix
 from data.listings import Columns, Row
 from data.vocabulary import Normaliser, Vocabulary
 
-FORMAT = 1
+FORMAT = 2
 SMALL = 2_000  # so few clips are all decoded, unless the user says otherwise
 THREADS = 8
 SCHEMA = pa.schema(
@@ -86,7 +86,7 @@ def sound_of(row: Row) -> Sound:
             with File(row.path).open() as file:
                 content = file.read()
         except Exception as error:  # each store has its own kinds
-            raise BadClip("missing", reason(error)) from None
+            raise BadClip("missing", redact(reason(error))) from None
     return Sound(
         row.path if content is None else content, None, row.offset, None if row.offset is None else row.seconds
     )
@@ -136,6 +136,13 @@ def _build(files: Sequence[File], reading: Reading, flat: IO[bytes]) -> pa.Table
     return pa.Table.from_batches(parts, SCHEMA).combine_chunks()
 
 
+def _answers(name: str) -> bool:
+    """Can this remote clip be fetched now? One whose address held a secret cannot: the index does not keep that."""
+    with contextlib.suppress(BadClip):
+        return is_url(name) and "***" not in name and bool(sound_of(Row(name, name)))
+    return False
+
+
 def _load(path: Path) -> pa.Table | None:
     """None if it is absent or damaged, or if a clip that had failed may be whole now."""
     try:
@@ -146,7 +153,7 @@ def _load(path: Path) -> pa.Table | None:
         return None
     for i in np.flatnonzero(_is_set(table["stamp"])).tolist():
         name, fault = os.fsdecode(table["path"][i].as_py()), table["fault"][i].as_py()
-        if _stamp(name) != table["stamp"][i].as_py() or (is_url(name) and fault.startswith("missing")):
+        if _stamp(name) != table["stamp"][i].as_py() or (fault.startswith("missing") and _answers(name)):
             return None
     return table
 

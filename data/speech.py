@@ -79,6 +79,21 @@ class Split:
                 if len(faults) >= 10:
                     raise UserError(f"none of {len(faults)} clips tried in {name} can be used, such as {faults[0]}")
 
+    def check_still_there(self) -> None:
+        """Refuse to go on if the recordings have gone since they were indexed, as with an unmounted disk."""
+        numbers, gone = self.kept[:: len(self.kept) // 1000 + 1], []
+        for clip in map(self.clips.__getitem__, numbers):
+            try:
+                with clip.sound.open():
+                    pass
+            except BadClip as error:
+                gone.append(f"{clip.name} ({error})")
+        if len(gone) > MAX_FAILED * len(numbers):
+            raise UserError(
+                f"{len(gone):,} of {len(numbers):,} {self.name} clips tried have gone, which is over a fifth, such as "
+                f"{gone[0]}; bring them back, and run the same command again"
+            )
+
 
 def too_many_failed(split: str, counts: dict[str, int], total: int, example: str) -> UserError:
     advice = ADVICE.get(max(counts, key=counts.__getitem__), "mend or remove them")

@@ -57,7 +57,7 @@ class Vocabulary:
         self.spellings[blank] = ""
         self._ids = {spelling: i for i, spelling in enumerate(self.spellings) if len(spelling) == 1}
         letters = "".join(self._ids)
-        self._case = str.upper if letters.isupper() else str.lower if letters.islower() else str
+        self.case = str.upper if letters.isupper() else str.lower if letters.islower() else str
         self._cutter = _sentencepiece(model) if model else None
         self.identity = digest([self.pieces, blank, unknown, delimiter, (model or b"").hex()])[:16]
 
@@ -67,8 +67,8 @@ class Vocabulary:
     def encode(self, text: str) -> list[int]:
         """Never the blank."""
         if self._cutter:
-            return self._cutter.encode(self._case(text))
-        return [self._ids.get(char, self.unknown) for char in self._case(text)]
+            return self._cutter.encode(self.case(text))
+        return [self._ids.get(char, self.unknown) for char in self.case(text)]
 
     def spell(self, ids: Iterable[int]) -> str:
         return "".join(self.spellings[i] for i in ids).strip()

@@ -17,6 +17,7 @@ import collections
 import contextlib
 import itertools
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any, Literal
@@ -79,6 +80,11 @@ from data.speech import json_line
 from data.vocabulary import Normaliser, Vocabulary
 
 
+def is_output(file: File, columns: Columns) -> bool:
+    first = next(listings.rows(file, columns), None)
+    return first is None or bool(re.match(rb'\{"path": "(\\.|[^"\\])*", "(offset|text|error)": ', file.head()))
+
+
 def recordings(name: str, columns: Columns) -> Iterator[Row]:
     """A folder's listings if it has any, else its audio files. A wrong name is refused before the first row."""
     path = os.path.expanduser(name)
@@ -87,7 +93,11 @@ def recordings(name: str, columns: Columns) -> Iterator[Row]:
             return iter([Row(name, name)])
     elif os.path.isfile(path) and not listings.may_list(Path(path).name):
         return iter([Row(name, path)])
-    if files := listings.find(name, columns):
+    files = listings.find(name, columns)
+    if os.path.isdir(path):  # where our own output may lie, empty or from an earlier time
+        files = [file for file in files if not is_output(file, columns)]
+    if files:
+        say(f"transcribing what {sources.mention(files)} lists")
         return (row for file in files for row in listings.rows(file, columns))
     found = sources.listing(name)
     paths = sorted(f.url for f in ([found] if isinstance(found, File) else found) if suffix(f.name) in audio.SUFFIXES)
@@ -110,7 +120,7 @@ def load(c: Config, machine: Machine) -> tuple[asr.Recogniser, asr.Decoder]:
     base = asr.find_base(str(source) if run else c.run)
     if not (checkpoint or any(name.endswith("ForCTC") for name in base.config.get("architectures") or ())):
         raise UserError(f"{c.run} has no CTC head; fine-tune it with train_asr_finetune.py, and name that run")
-    settings = asr.Config(model=c.run)
+    settings = asr.Config(model=c.run, device=c.device, adapter=trained.get("adapter"))
     ears = asr.Ears(base.folder, asr.read_shape(base, settings))
     vocabulary = Vocabulary.load(base.folder, ears.shape.vocab_size, ears.shape.pad_token_id)
     if checkpoint:
@@ -175,6 +185,8 @@ def main(c: Config) -> None:
                 counts.update(clips=1, failed=int("error" in line))
                 file.write(json_line(line))
                 file.flush()
+        if not counts["clips"]:
+            raise UserError(f"{c.data[0]} lists no recordings; check that it is the right file")
         if counts["words"]:
             wer, cer = counts["word_errors"] / counts["words"], counts["char_errors"] / counts["chars"]
             say(f"WER {wer:.4f} | CER {cer:.4f} | {counts['words']:,} words")

@@ -108,6 +108,23 @@ def test_a_bad_clip_says_what_is_wrong(content, fault):
         audio.read(Sound(content), max_seconds=1)
 
 
+def test_clips_that_are_mostly_silence_have_different_fingerprints():
+    sounds = [Sound(encoded(np.append(sine(pitch=p), np.zeros(64000)))) for p in (300, 400, 300)]
+    first, second, copy = map(audio.fingerprint, sounds)
+    assert first == copy != second
+
+
+def test_a_missing_remote_clip_keeps_no_secret_and_voids_the_index_only_once_it_is_there(tmp_path):
+    urls = [f"memory://{tmp_path.name}/a.wav", f"memory://{tmp_path.name}/b.wav?Signature=secret"]
+    path = write_manifest(tmp_path / "a.jsonl", [{"path": url, "text": "a"} for url in urls])
+    assert index(tmp_path, path).is_faulty.all()
+    assert not any(b"secret" in file.read_bytes() for file in (tmp_path / ".cache").iterdir())
+    with patch.object(listings, "rows", side_effect=AssertionError):
+        index(tmp_path, path)
+    fsspec.filesystem("memory").pipe(urls[0], encoded(sine()))
+    assert index(tmp_path, path).is_faulty.tolist() == [False, True]
+
+
 def test_mangled_audio_is_a_bad_clip_or_finite():
     draw = random.Random(0)
     for format in ({}, {"format": "FLAC"}, {"format": "OGG", "subtype": "OPUS"}, {"format": "MP3"}):

@@ -43,6 +43,10 @@ def transcripts(tmp_path, run, *data, **flags):
 class Hub(http.server.BaseHTTPRequestHandler):
     """What the real client asks of the Hub to create a repository and commit to it, with weights through LFS."""
 
+    def do_GET(self):
+        may_not = self.path.endswith("/auth-check/write") and self.headers["Authorization"] != f"Bearer {TOKEN}"
+        self.answer({"id": "me/voice", "private": True}, 403 if may_not else 200)
+
     def do_PUT(self):
         self.server.blobs[self.path[1:]] = self.rfile.read(int(self.headers["Content-Length"]))
         self.answer({})
@@ -143,7 +147,7 @@ def test_the_command_learns_scores_uploads_and_transcribes(tmp_path, hub):
     assert [row["text"] for row in again] == [row["text"] for row in found]
 
 
-def test_a_bad_login_fails_before_training(tmp_path, hub, monkeypatch, corpus):
+def test_a_login_that_can_only_read_fails_before_training(tmp_path, hub, monkeypatch, corpus):
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
     monkeypatch.setenv("HF_TOKEN", "wrong")
     with pytest.raises(UserError, match=r"--hub_repo me/voice.*hf auth login"):
@@ -154,7 +158,7 @@ def test_a_bad_login_fails_before_training(tmp_path, hub, monkeypatch, corpus):
 @pytest.mark.parametrize(
     ("family", "letters", "flags"),
     [
-        ("wav2vec2-bert", None, {"tokenizer": "sentencepiece", "vocab_size": 16}),
+        ("wav2vec2-bert", None, {"tokenizer": "sentencepiece", "vocab_size": 16, "adapter": False}),
         ("wav2vec2", "FEDCBA", {}),
         ("hubert", "abcdef", {"tokenizer": "char"}),
         ("wavlm", None, {"freeze_front_end": False}),
@@ -171,6 +175,9 @@ def test_the_pipeline_gives_our_transcripts_for_every_family(tmp_path, corpus, f
     theirs = through_the_pipeline(run / "export", [row["path"] for row in found])
     assert [row["text"] for row in transcripts(tmp_path, run, *corpus["val_data"], normalise=False)] == theirs
     assert [asr.Normaliser()(text) for text in theirs] == [row["text"] for row in found] and all(theirs)
+    assert [
+        row["text"] for row in transcripts(tmp_path, run / "checkpoints", *corpus["val_data"], normalise=False)
+    ] == theirs
     for name, start in (("onward", {"model": str(run / "export")}), ("again", {"init_from": str(run), "model": model})):
         later = train(tmp_path / name, steps=0, batch_seconds=50.0, **corpus, **start)
         assert curve(later, "val_loss") == pytest.approx(curve(run, "val_loss"), rel=1e-5)
@@ -199,6 +206,37 @@ def test_a_stop_a_signal_and_a_damaged_checkpoint_all_resume_exactly_in_mid_epoc
     for name, value in dict(batch_seconds=3.0, vocab_size=12, model=other, data=corpus["val_data"]).items():
         with pytest.raises(UserError, match=f"another run: .*{name}"):
             train(parts, **flags | {name: value})
+
+
+def test_neither_a_signal_in_validation_nor_a_disk_that_goes_loses_a_step(tmp_path, corpus):
+    flags = dict(data=(str(record(tmp_path / "disk", 8)),), val_data=corpus["val_data"], steps=6, val_every=3)
+    whole, run, listen, rate = train(tmp_path / "whole", **flags), tmp_path / "run", asr.listen, asr.learning_rate
+    train(run, stop_at=1, **flags)
+    with (
+        patch.object(asr, "listen", lambda *arguments: signal.raise_signal(signal.SIGTERM) or listen(*arguments)),
+        pytest.raises(Interrupted, match="saved step 3"),
+    ):
+        train(run, **flags)
+    assert len(curve(run, "val_wer")) == 1
+
+    def unmount_in_step_5(config, done):
+        if done == 4:
+            (tmp_path / "disk").rename(tmp_path / "away")
+        return rate(config, done)
+
+    with patch.object(asr, "learning_rate", unmount_in_step_5), pytest.raises(UserError, match="clips tried have gone"):
+        train(run, **flags)
+    assert (run / "checkpoints/step_00000005").exists() and not (run / "checkpoints/step_00000006").exists()
+    (tmp_path / "away").rename(tmp_path / "disk")
+    train(run, **flags)
+    assert all(curve(run, key) == curve(whole, key) for key in ("loss", "val_loss", "skipped_clips"))
+
+    (folder := tmp_path / "new").mkdir()
+    (folder / "empty.jsonl").touch()
+    for count in (1, 2):  # the first output is not taken for the folder's listing
+        shutil.copy(tmp_path / f"disk/{count}.wav", folder)
+        transcribe.main(transcribe.Config(run=str(run), data=(str(folder),), out=str(folder / "out.jsonl")))
+        assert [list(row) for row in read_lines(folder / "out.jsonl")] == [["path", "text"]] * count
 
 
 def test_the_best_checkpoints_are_kept_and_the_best_is_exported(tmp_path, corpus):
@@ -305,6 +343,11 @@ def test_a_head_that_cannot_spell_the_text_and_a_model_that_lacks_weights_are_re
     model = save_model(tmp_path / "model", "wav2vec2", "ABCD")
     with pytest.raises(UserError, match=r"not in the vocabulary \('e' x.*--tokenizer char"):
         train(tmp_path / "run", model=model, **corpus)
+    with pytest.raises(UserError, match="--keep_case cannot work"):
+        train(tmp_path / "run", model=model, keep_case=True, **corpus)
+    (tmp_path / "vocab.json").write_text(json.dumps({"<pad>": 0, "<unk>": 1, "|": 2, " ab": 3}))
+    with pytest.raises(UserError, match=r"has no sentencepiece\.model"):
+        train(tmp_path / "run", tokenizer_path=str(tmp_path / "vocab.json"), **corpus)
     shutil.copy(save_model(tmp_path / "deeper", "wav2vec2", num_hidden_layers=3) + "/config.json", model)
     with pytest.raises(UserError, match=r"lacks wav2vec2\.encoder\.layers\.2"):
         train(tmp_path / "run", model=model, **corpus)
