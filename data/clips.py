@@ -86,7 +86,7 @@ def sound_of(row: Row) -> Sound:
             with File(row.path).open() as file:
                 content = file.read()
         except Exception as error:  # each store has its own kinds
-            raise BadClip("missing", redact(reason(error))) from None
+            raise BadClip("missing", redact(reason(error)).partition("?")[0]) from None  # a query may be a key
     return Sound(
         row.path if content is None else content, None, row.offset, None if row.offset is None else row.seconds
     )
