@@ -179,7 +179,7 @@ from common.devices import LossScale, Machine, pick_device
 from common.islands import Island
 from common.run import Run, show_flags
 from common.state import TorchState, model_tensors
-from common.weights import Weights
+from common.weights import Gone, Weights
 from data import corpus
 from data.corpus import Corpus
 from data.tokenizer import Tokenizer
@@ -242,7 +242,6 @@ def resolve(config: Config) -> Config:
 
 def check_length(c: Config, ranks: int) -> None:
     """What can be refused before the data is read, which may take hours."""
-    c.check_node_flags()
     c.check_run_flags()
     if c.typed("steps") and c.typed("tokens"):
         raise UserError("--steps and --tokens both set the length of the run; keep one")
@@ -885,7 +884,7 @@ class OuterOptimizer:
         self.state |= {f"outer/velocity/{name}": v for name, v in self.velocity.items()}
 
     def start(self) -> None:
-        if self.island.start(self.weights):  # a new run
+        if self.island.start(self.weights, self.theta):  # a new run
             for name, theta in self.theta.items():
                 theta.copy_(self.weights[name])
 
@@ -939,7 +938,8 @@ def start_coord_check(model: LanguageModel, batches: Batches, machine: Machine) 
             matrices[f"{name}.weight"] = kind, 1.0
     ids = torch.from_numpy(batches.tokens.read(0, c.seq_len)).long().to(machine.device)
     blocks = {f"blocks.{i}": block for i, block in enumerate(model.blocks)}
-    run = dict(d_model=c.n_embd, n_layers=c.n_layer, parametrization="standard", optim=c.optimizer, model=c.arch)
+    optim = "normuon" if c.normuon and c.optimizer == "muon" else c.optimizer
+    run = dict(d_model=c.n_embd, n_layers=c.n_layer, parametrization="standard", optim=optim, model=c.arch)
     run |= dict(lr=c.matrix_lr, batch_size=c.total_batch, head_dim=c.n_embd // c.n_head)
     return CoordCheck(c, machine, model, matrices, blocks, machine.autocast()(lambda: model(ids[None])), run)
 
@@ -977,11 +977,9 @@ def starting_weights(config: Config) -> Weights | None:
         return None
     try:
         source = Weights(config.init_from)
-    except UserError:
-        if not (config.out_dir and any(Path(config.out_dir).expanduser().glob("checkpoints/step_*"))):
-            raise
-        source = Weights(config.out_dir)  # they are gone, but a resume needs only what the run recorded of them
-        config.choose(**{name: source.flags[name] for name in ("matrix_lr", "emb_lr")})
+    except UserError as error:
+        source = Gone(error, config.out_dir, config.remote, config.remote_wait)
+        config.choose(**{name: source.flags[name] for name in ("matrix_lr", "emb_lr") if name in source.flags})
     adopt_shape(config, source)
     return source
 
@@ -1020,7 +1018,8 @@ def load_data(config: Config, source: Weights | None) -> tuple[Config, Corpus]:
 def main(config: Config) -> Path | None:
     """Train, and return the run folder."""
     Machine.check_ranks(config.num_gpus, "--num_gpus")
-    source = starting_weights(config := replace(config))
+    (config := replace(config)).check_node_flags()
+    source = starting_weights(config)
     machine = Machine(config := resolve(config))
     check_length(config, machine.size)
     check_method(config)

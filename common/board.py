@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any, TypeVar
 
-from common.console import Stop, UserError, reason
+from common.console import Stop, UserError, reason, warn
 
 PROTOCOL = "trainsheet islands 1"
 MAX_LINE_BYTES = 1 << 22
@@ -53,6 +53,7 @@ class Board:
         self._changed = threading.Condition()
         self._closed = False
         self._refusal: str | None = None
+        self._obstacle = ""  # why island 0 cannot be reached
         self._peers: dict[int, threading.Thread] = {}
         if size > 1:
             self._door = threading.Thread(target=self._dial if rank else self._listen(), daemon=True)
@@ -92,7 +93,8 @@ class Board:
                     raise Lost(f"island {k} hangs: it has made no progress for {self.timeout:g} s (--island_timeout)")
                 if "started" not in entry and still > self.join_timeout:
                     state = "got ready" if entry else f"joined at {self.host} port {self.port}"
-                    raise Lost(f"island {k} has not {state} within {self.join_timeout:g} s (--join_timeout)")
+                    why = "" if entry else self._obstacle
+                    raise Lost(f"island {k} has not {state} within {self.join_timeout:g} s (--join_timeout){why}")
 
     def wait(self, probe: Callable[[], T | None], seconds: float) -> T | None:
         """`probe`'s first result that is not None; or None after `seconds`, or `Lost`."""
@@ -135,6 +137,8 @@ class Board:
                 "--master_ip must be an address of the one machine with --node_rank 0, and --gloo_port free there"
             ) from error
         self.address = server.getsockname()[0]
+        if self.address.startswith("127.") and self.host not in (self.address, "localhost"):
+            warn(f"--master_ip {self.host} is {self.address} here, which no other machine can reach; give the address")
         server.settimeout(0.1)
 
         def admit() -> None:
@@ -168,14 +172,21 @@ class Board:
 
     def _dial(self) -> None:
         """The other islands' end. Island 0 may start later."""
+        began, warned = time.monotonic(), False
         while not self._closed:
-            with (
-                suppress(OSError, ValueError, KeyError),
-                socket.create_connection((self.host, self.port), min(self.timeout, 10)) as link,
-                link.makefile("rb") as stream,
-            ):
+            try:
+                link = socket.create_connection((self.host, self.port), min(self.timeout, 10))
+            except (OSError, UnicodeError) as error:
+                self._obstacle = f": {reason(error)}"
+                if not warned and (not isinstance(error, ConnectionError) or time.monotonic() > began + 60):
+                    warn(f"cannot reach --master_ip {self.host} port {self.port}{self._obstacle}; still trying")
+                    warned = True
+                time.sleep(0.2)
+                continue
+            with suppress(OSError, ValueError, KeyError), link, link.makefile("rb") as stream:
                 link.settimeout(self.timeout)
                 link.sendall(_line({"protocol": PROTOCOL, "rank": self.rank, "size": self.size}))
+                self._obstacle = ""
                 self._refusal, self.address = _read(stream)["refusal"], link.getsockname()[0]
                 if not self._refusal:
                     self._converse(0, link, stream)

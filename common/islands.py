@@ -29,7 +29,7 @@ from common.board import Board, Lost
 from common.checkpoints import Checkpoints
 from common.console import Diverged, Interrupted, Stop, UserError, reason, redact, say, warn
 from common.devices import Machine
-from common.files import read_json
+from common.files import digest, file_digest, read_json
 from common.nodes import NodeFlags
 from common.run import Run
 from common.weights import weights_digest
@@ -152,6 +152,9 @@ class Island(Run):
                 )
                 hint = " (--own_data allows other data)" if any("data (content" in name for name in names) else ""
                 raise UserError(f"the islands differ: {', '.join(listing)}; launch all alike{hint}")
+        scripts = self._exchange("script", file_digest(self.script))
+        if odd := [k for k, checksum in enumerate(scripts) if checksum != scripts[0]]:
+            warn(f"island {odd[0]} runs another version of {self.script.name} than island 0")
         if f.num_nodes > 1:
             self._lead(self._connect)
 
@@ -192,11 +195,25 @@ class Island(Run):
             )
         return None
 
-    def start(self, weights: Mapping[str, Tensor]) -> bool:
-        """Call after `resume`. In a new run, gives `weights` island 0's values, and returns True."""
+    def start(self, weights: Mapping[str, Tensor], shared: Mapping[str, Tensor]) -> bool:
+        """Call after `resume`. In a new run, gives `weights` island 0's values, and returns True.
+
+        `shared` is what, on rank 0, a resume must find the same on all islands.
+        """
         if self.world.rank == 0:
             shutil.rmtree(self.dir / "unsynced", ignore_errors=True)
+        layouts = self._exchange("layout", digest([(name, list(tensor.shape)) for name, tensor in weights.items()]))
+        if odd := [k for k, layout in enumerate(layouts) if layout != layouts[0]]:
+            raise UserError(
+                f"island {odd[0]}'s parameters differ from island 0's in name, shape or order; use one script"
+            )
         if self.checkpoint:
+            checksums = self._exchange("shared", self.board and weights_digest(shared))
+            if odd := [k for k, checksum in enumerate(checksums) if checksum != checksums[0]]:
+                raise UserError(
+                    f"islands 0 and {odd[0]} reached step {self.step} by different syncs, so one checkpoint is stale; "
+                    "move it away, on the disk and in the mirror"
+                )
             return False
         starts = self._exchange("start", self.board and (self.record["run_id"], weights_digest(weights)))
         self.notes |= {"islands": starts[0][0], "round": 0}

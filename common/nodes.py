@@ -1,9 +1,11 @@
 """The flags of a run over loosely joined nodes (DiLoCo, Branch-Train-Merge), and which node this is."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from common.console import UserError, warn
+from common.files import read_json
 from common.flags import RunFlags
 
 
@@ -57,6 +59,11 @@ class NodeFlags(RunFlags):
             self.idle("gloo_port island_timeout join_timeout own_data", "without --master_ip")
         elif self.num_nodes == 1:
             self.idle("gloo_port island_timeout join_timeout own_data", "with one island")
+        if (self.btm or self.master_ip) and self.out_dir:
+            path = Path(self.out_dir).expanduser() / "config.json"
+            identity = read_json(path).get("identity") if path.exists() else None
+            if isinstance(identity, dict) and "the method" not in identity:  # from before there were other methods
+                raise UserError(f"{self.out_dir} holds a plain run; pass it as --init_from, with another --out_dir")
         root = self.remote
         if self.s3_bucket:
             root = bucket_url(self.s3_bucket, self.run_name)

@@ -1,6 +1,7 @@
 """Weights to start from: a run, a checkpoint, a state-dict file, or a Hugging Face folder or name."""
 
 import hashlib
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,11 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from common import checkpoints, folder
+from common import checkpoints, folder, mirror
 from common.console import UserError, say
 from common.files import read_json
 from common.pretrained import Pretrained
+from common.remote import Store
 from common.state import bare, check_shapes, load_weights, local_piece, model_tensors
 
 
@@ -89,3 +91,23 @@ class Weights:
                 local, starts = local_piece(tensor)
                 local.copy_(state[name][tuple(slice(at, at + n) for at, n in zip(starts, local.shape, strict=True))])
         say(f"weights: from {self.checkpoint or self.name}")
+
+
+class Gone(Weights):
+    """Starting weights that cannot be found. A resume needs only what the run, or its mirror, recorded of them."""
+
+    def __init__(self, error: UserError, out_dir: str | None, remote: str | None, patience_s: float) -> None:
+        self.error, self.hugging_face_config, self.checkpoint = error, {}, None
+        run = Path(out_dir).expanduser() if out_dir else None
+        if not (run and checkpoints.listed(run / "checkpoints")):
+            if not remote:
+                raise error
+            self._scratch = tempfile.TemporaryDirectory()
+            mirror.fetch_record(Store(remote, patience_s), run := Path(self._scratch.name))
+        if not (run / "config.json").exists():
+            raise error
+        self.flags = _flags_in(read_json(run / "config.json", folder.FORMAT), run)
+        self.tokenizer = str(run / "tokenizer") if (run / "tokenizer").exists() else None
+
+    def load_into(self, model: nn.Module, convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict) -> None:
+        raise self.error

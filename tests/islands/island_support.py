@@ -39,6 +39,18 @@ def set_trap(place, step, action):
     if place == "pieces of":
         islands.PIECE = step
         return
+    if place == "count the bytes":
+        transfer = Island._transfer
+
+        def counted(self, tensors, collective):
+            return transfer(self, tensors, lambda x: print(f"sent {self.step} {x.nbytes}") or collective(x))
+
+        Island._transfer = counted
+        return
+    if place == "reverse the parameters":
+        start = Island.start
+        Island.start = lambda self, weights, shared: start(self, dict(reversed(weights.items())), shared)
+        return
     owner, name = {
         "after the step": (Island, "log"),
         "before the transfer": (Island, "_transfer"),

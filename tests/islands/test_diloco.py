@@ -2,6 +2,8 @@
 
 import copy
 import json
+import re
+import shutil
 import subprocess
 
 import numpy as np
@@ -83,6 +85,36 @@ def test_an_island_under_torchrun_joins_one_that_is_a_single_process(tmp_path, t
         assert curve(tmp_path / str(k)) == pytest.approx(curve(node.dir), abs=1e-3)
 
 
+def test_only_syncs_send_weights_and_each_sends_four_bytes_a_parameter(fleet):
+    a, _ = fleet.run(traps={0: [("count the bytes", None, None)]})
+    size = sum(4 * tensor.numel() for tensor in tensors(a.dir).values())
+    assert re.findall(r"^sent (\d+) (\d+)$", a.said, re.M) == [(str(step), str(size)) for step in (4, 8, 12, 14)]
+
+
+def test_parameters_in_another_order_are_refused(fleet):
+    nodes = fleet.run(2, traps={1: [("reverse the parameters", None, None)]})
+    assert all("differ from island 0's in name, shape or order" in node.last_line for node in nodes)
+
+
+def test_checkpoints_of_one_step_from_two_histories_are_refused(fleet, tmp_path):
+    for node in fleet.run(stop_at=3):
+        shutil.copytree(node.dir, tmp_path / f"early{node.dir.name}")
+    fleet.run(stop_at=5)
+    fleet.run(stop_at=5, outer_lr=0.1, own={k: dict(out_dir=tmp_path / f"early{k}") for k in (0, 1)})
+    nodes = fleet.run(2, own={1: dict(out_dir=tmp_path / "early1")})
+    assert all("reached step 5 by different syncs" in node.last_line for node in nodes)
+
+
+def test_a_folder_that_records_no_method_is_a_plain_run(tmp_path, text_file):
+    record = json.loads((path := train(tmp_path, text_file, steps=1) / "config.json").read_text())
+    for name in script.Config().node_identity():
+        del record["identity"][name]
+    path.write_text(json.dumps(record))
+    with pytest.raises(UserError, match="holds a plain run"):
+        train(tmp_path, text_file, steps=2, btm=True, num_nodes=2, node_rank=1)
+    assert len(curve(train(tmp_path, text_file, steps=2))) == 2
+
+
 def test_weights_travel_in_pieces(fleet, unbroken):
     nodes = fleet.run(traps={k: [("pieces of", 10_007, None)] for k in (0, 1)})
     assert same(tensors(nodes[1].dir), tensors(unbroken[0].dir))
@@ -140,6 +172,7 @@ def test_all_start_from_island_0s_weights(fleet, unbroken):
 def test_an_island_that_never_comes_is_named(tmp_path, text_file, fleet, k):
     node = Node(tmp_path / "run", fleet.settings | dict(node_rank=k, gloo_port=free_port(), join_timeout=1))
     assert node.wait() == 4 and f"island {1 - k} has not joined at 127.0.0.1" in node.last_line
+    assert ("Connection refused" in node.last_line) == (k == 1)
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_published_files_are_plain_state_dicts_that_name_their_start(grown):
         node = grown / f"store/node_000{k}"
         assert same(torch.load(node / "latest.pt", weights_only=True), tensors(grown / str(k)))
         assert json.loads((node / "latest.json").read_text())["initial_weights_sha256"] == weights_digest(start)
-        assert not list((grown / str(k)).glob("*.pt"))
+        assert not list((grown / str(k)).rglob("*.pt"))
 
 
 def test_a_resumed_branch_is_the_unbroken_one_and_remembers_its_start(grown, tmp_path):
@@ -87,6 +87,33 @@ def test_a_resumed_branch_is_the_unbroken_one_and_remembers_its_start(grown, tmp
     run_merge(tmp_path / "early", grown / "0", tmp_path / "1/checkpoints/step_00000007")
     assert same(tensors(branch(tmp_path / "1", grown, 1, steps=20)), tensors(grown / "1"))
     run_merge(tmp_path / "merged", grown / "0", tmp_path / "1")
+
+
+def test_a_new_machine_resumes_a_branch_without_the_starting_weights(grown, tmp_path):
+    start = shutil.copytree(grown / "start", tmp_path / "start")
+    settings = dict(steps=20, init_from=start, remote=tmp_path / "store")
+    shutil.rmtree(branch(tmp_path / "run", grown, 1, stop_at=7, **settings))
+    shutil.rmtree(start)
+    assert same(tensors(branch(tmp_path / "run", grown, 1, **settings)), tensors(grown / "1"))
+    with pytest.raises(UserError, match="start does not exist"):
+        branch(tmp_path / "new", grown, 0, **settings)
+
+
+def test_publishing_leaves_a_users_files_in_the_run_folder_alone(grown, tmp_path):
+    (run := tmp_path / "run").mkdir()
+    for name in ("init.pt", "latest.pt"):
+        shutil.copy(grown / "store/init.pt", run / name)
+    branch(run, grown, 0, init_from=run / "latest.pt", remote=tmp_path / "store")
+    assert {(run / name).read_bytes() for name in ("init.pt", "latest.pt")} == {(grown / "store/init.pt").read_bytes()}
+
+
+@pytest.mark.parametrize("name", ["init.pt", "node_0000/latest.pt"])
+def test_anothers_file_in_the_store_is_refused_before_any_training(grown, tmp_path, name):
+    (theirs := tmp_path / "store" / name).parent.mkdir(parents=True)
+    theirs.write_text("theirs")
+    with pytest.raises(UserError, match=f"{name} is not this run's"):
+        branch(tmp_path / "run", grown, 0, remote=tmp_path / "store")
+    assert theirs.read_text() == "theirs" and not curve(tmp_path / "run")
 
 
 def test_branches_of_one_text_take_different_batches_and_an_untrained_start_is_warned_of(tmp_path, text_file, capsys):
