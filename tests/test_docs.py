@@ -10,6 +10,7 @@ import shutil
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from string import Template
 from unittest.mock import patch
 
 import numpy as np
@@ -40,13 +41,14 @@ class Parsed(Exception):
 
 def steps_of(page):
     """Each `cp`, each diff, and each call of one of our programs, as a list of words."""
+    variables = {"k": "0"} | dict(re.findall(r'^(\w+)="(.*)"$', (ROOT / page).read_text(), re.MULTILINE))
     for kind, block in re.findall(
         r"^```(sh|bash|diff)\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE
     ):
         if kind == "diff":
             yield ["diff", *("".join(re.findall(rf"^\{sign}(.*\n)", block, re.MULTILINE)) for sign in "-+")]
             continue
-        for line in block.replace("\\\n", " ").replace("$k", "0").splitlines():
+        for line in Template(block.replace("\\\n", " ")).safe_substitute(variables).splitlines():
             words = shlex.split(
                 line.split("--command=")[-1].strip("'") if "--command=" in line else line, comments=True
             )
