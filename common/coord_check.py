@@ -143,7 +143,10 @@ class CoordCheck:
                 row["delta_scaled"] = spectral / n**0.5 if kind == "embed" else factor * spectral * (n / m) ** 0.5
                 self.rows["delta_w"].append(row)
         for name, x in activations.items():
-            sizes = {"rms": _rms(x), "delta_rms": _rms(x - self.first[name])}
+            change = x - self.first[name]
+            sizes = {"rms": _rms(x), "delta_rms": _rms(change)}
+            # One token that switches its expert can outweigh all the others, so the verdict takes the median token.
+            sizes["delta_median"] = change.square().mean(-1).sqrt().median().item()
             self.rows["activations"].append(stamp | {"activation": name} | sizes)
 
     @contextmanager

@@ -28,7 +28,7 @@ def _curves(rows: list[Row], key: str) -> Curves:
     points = defaultdict(list)
     for row in rows:
         if 0 < row.get(key, 0) < math.inf:
-            change = " change" * (key == "delta_rms")
+            change = " change" * (key == "delta_median")
             kind = row.get("class") or ("logits" if row["activation"] == "logits" else "block") + change
             points[kind, row.get("param") or row["activation"], row["step"], row["size"]].append(row[key])
     curves: Curves = defaultdict(lambda: defaultdict(dict))
@@ -70,7 +70,7 @@ def _judge(weights: list[Row], activations: list[Row], over: str) -> Row:
     for row in weights:
         shapes[row["param"]].add(tuple(row["shape"][-2:]))
     items = []
-    curves = _curves(weights, "delta_scaled") | _curves(activations, "rms") | _curves(activations, "delta_rms")
+    curves = _curves(weights, "delta_scaled") | _curves(activations, "rms") | _curves(activations, "delta_median")
     for (kind, name), by_step in curves.items():
         if (slope := _slope(by_step)) is None:
             continue
@@ -159,7 +159,7 @@ def _draw(setups: list[tuple[Row, list[Row], list[Row]]], path: Path) -> None:
         panels = {
             "spectral norm of W, then of ΔW": _curves(weights, "delta_spectral"),
             "the same, scaled": _curves(weights, "delta_scaled"),
-            "RMS of activations": _curves(activations, "rms") | _curves(activations, "delta_rms"),
+            "RMS of activations": _curves(activations, "rms") | _curves(activations, "delta_median"),
         }
         margins = {"left": 0.07, "right": 0.99, "top": 0.9, "bottom": 0.14, "wspace": 0.35, "hspace": 0.12}
         grid: Any = part.subplots(3, len(steps), sharex=True, squeeze=False, gridspec_kw=margins)
@@ -194,7 +194,7 @@ def _setups(folder: Path) -> list[tuple[Row, list[Row], list[Row]]]:
     groups: dict[tuple, Records] = defaultdict(lambda: ([], []))
     for side, (kind, needed) in enumerate([("delta_w", "delta_scaled"), ("activations", "activation")]):
         for path in sorted(folder.glob(f"{kind}_*.jsonl")):
-            for row in ({"variant": ""} | row for row in read_rows(path)):
+            for row in ({"variant": "", "delta_median": row.get("delta_rms", 0)} | row for row in read_rows(path)):
                 if row.keys() >= {*SETUP, "d_model", needed}:
                     groups[tuple(row[key] for key in SETUP)][side].append(row | {"size": row["d_model"]})
     groups = {key: rows for key, rows in groups.items() if rows[0]}

@@ -1,6 +1,7 @@
 """The coord check: what it records, and its verdict on sound and broken parametrisations."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -132,3 +133,17 @@ def test_a_model_that_never_moves_does_not_pass(tmp_path, monkeypatch):
     record(tmp_path, 8, 0.0)
     verdict = record(tmp_path, 16, 0.0)
     assert verdict["pass"] is False and verdict["setups"][0]["unmoved"] == ["0.weight"]
+
+
+def test_one_token_that_jumps_as_by_switching_experts_does_not_fail_the_check(tmp_path, monkeypatch):
+    monkeypatch.setattr(coord_verdict, "_draw", lambda *args: None)
+    flags = CoordCheckFlags(coord_check_sweep_dir=str(tmp_path), coord_check_steps="1")
+    for width, jump in (8, 0), (16, 100):
+        model, x = nn.Linear(width, width, bias=False), torch.ones(5, width)
+        run = dict(d_model=width, n_layers=1, parametrization="own", optim="sgd", model="mlp")
+        check = CoordCheck(flags, World(), model, {"weight": ("hidden", 1.0)}, {"0": model}, partial(model, x), run)
+        with check.update(1):
+            model.weight.data += 1 / width
+            x[2] += jump
+    change = json.loads((tmp_path / "coord_check.json").read_text())["setups"][0]["classes"]["block change"]
+    assert change["slope"] == pytest.approx(0, abs=1e-4)
