@@ -1081,7 +1081,7 @@ def train(
         run.notes["owes_validation"] = True  # if the run ends before the scores are in, a resume makes up for it
         with saving_on_error(run, run.step):
             result = evaluate(
-                model, data, workers, decoder, skips, machine, lambda: bool(run._signal) and run.step < run.last_step
+                model, data, workers, decoder, skips, machine, lambda: run.signalled and run.step < run.last_step
             )
         if not result:
             return

@@ -260,6 +260,11 @@ class Run:
             raise KeyboardInterrupt
         self._signal = signum
 
+    @property
+    def signalled(self) -> bool:
+        """Has this rank been asked to stop? Long work within a step, such as a validation, may then end early."""
+        return bool(self._signal)
+
     def steps(self) -> Iterator[int]:
         """Yield each remaining step's number. After the loop's body, save if that is due or a signal has come."""
         if threading.current_thread() is threading.main_thread():

@@ -40,7 +40,7 @@ def main(config):
         for step in run.steps():
             if config.gate and step == 2:
                 Path(config.gate, run.dir.name).touch()
-                while not (Path(config.gate, "open").exists() or run._signal):
+                while not (Path(config.gate, "open").exists() or run.signalled):
                     time.sleep(0.01)
             loss = math.log2(config.lr * config.d_model) ** 2 + config.seed / 100 + 4 / step
             run.log(100, loss=loss)
