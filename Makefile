@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Bytecode is most of an install's time. pip would compile it on one core, and the libraries' own tests too.
+# A few libraries ship files for other Pythons, which do not compile.
 COMPILE := -W ignore -m compileall -qq -j 0 -x '/tests/'
 
 .PHONY: demo test lint venv venv-tpu venv-s3
@@ -23,7 +24,7 @@ venv: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -r requirements.txt
-	-$(BIN)/python $(COMPILE) .venv/lib
+	$(BIN)/python $(COMPILE) .venv/lib || true
 	touch $@
 
 # A second environment with no torch and with the TPU compiler (Linux on x86-64). Tests that need it skip without it.
@@ -32,7 +33,7 @@ venv-tpu: .venv-tpu/installed
 .venv-tpu/installed: requirements-tpu.txt
 	test -x .venv-tpu/bin/pip || $(PYTHON) -m venv .venv-tpu
 	.venv-tpu/bin/pip install --quiet --no-compile -r requirements-tpu.txt
-	-.venv-tpu/bin/python $(COMPILE) .venv-tpu/lib
+	.venv-tpu/bin/python $(COMPILE) .venv-tpu/lib || true
 	touch $@
 
 # SeaweedFS, the S3 server of the tests. They skip without it, or take a `weed` on the PATH.

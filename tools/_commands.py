@@ -13,7 +13,8 @@ from tools._grid import flag_name
 
 def split_words(words: list[str], own: set[str]) -> tuple[list[str], list[str]]:
     """The sweep's own words, and the script's."""
-    ours, theirs = ["--script"] if words and not words[0].startswith("-") else [], []
+    ours = ["--script"] if words and not words[0].startswith("-") else []
+    theirs: list[str] = []
     side = ours
     for i, word in enumerate(words):
         if word == "--":

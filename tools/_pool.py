@@ -51,7 +51,8 @@ def run_all(
 
     The runs inherit `lock`, so it holds for as long as any of them outlives this process.
     """
-    waiting, live, free = list(commands), {}, list(free)
+    waiting, free = list(commands), list(free)
+    live: dict[str, tuple[subprocess.Popen, Slot]] = {}
     signals: list[int] = []
 
     def on_signal(signum: int, frame: object) -> None:

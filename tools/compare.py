@@ -197,11 +197,11 @@ def draw(groups: dict[str, list[Run]], metric: str, target: float | None, path: 
 
     figure = Figure(figsize=(13, 4.2))
     panels: Any = figure.subplots(1, 3, sharey=True, gridspec_kw={"wspace": 0.05})
-    styles = [{"color": f"C{i % 10}", "ls": ["-", "--", ":"][i // 10 % 3]} for i in range(len(groups))]
+    styles: list[Row] = [{"color": f"C{i % 10}", "ls": ["-", "--", ":"][i // 10 % 3]} for i in range(len(groups))]
     for axes, (x, name) in zip(panels, AXES.items(), strict=True):
         for runs, style in zip(groups.values(), styles, strict=True):
             for run in runs:
-                faint = [("loss", {"lw": 0.8, "alpha": 0.3})] * (metric == "val_loss")
+                faint: list[tuple[str, Row]] = [("loss", {"lw": 0.8, "alpha": 0.3})] * (metric == "val_loss")
                 for key, look in [*faint, (metric, {"marker": "o" if metric != "loss" else "", "ms": 3})]:
                     rows = [row for row in run.series(key) if x in row]
                     axes.plot([row[x] for row in rows], [row[key] for row in rows], **style, **look)
