@@ -4,13 +4,16 @@ BIN := .venv/bin
 # A few libraries ship files for other Pythons, which do not compile.
 COMPILE := -W ignore -m compileall -qq -j 0 -x '/tests/'
 
-.PHONY: demo test lint venv venv-tpu venv-s3
+.PHONY: demo test test-slow lint venv venv-tpu venv-s3
 
 demo: venv
 	$(BIN)/python train_gpt2_muon.py --preset cpu
 
 test: venv
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m 'not slow'
+
+test-slow: venv
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m slow
 
 lint: venv
 	$(BIN)/ruff check .

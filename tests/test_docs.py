@@ -26,7 +26,7 @@ runpy.run_path(str(ROOT / "tests/tpu_jax/conftest.py"))  # the same devices, whi
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 # Commands that need other machines, a store, the MLPerf data or minutes. Only their flags are checked here.
-NOT_RUN = re.compile(r"^bench/|--(master_ip|s3_bucket|topology|mllog)\b|gs://|runs/merged")
+NOT_RUN = re.compile(r"^bench/|--(master_ip|s3_bucket|topology|mllog)\b|gs://|runs/merged|/scratch/")
 SMALLER = {  # what stands in for a flag's values; None leaves the flag out
     "--preset": None, "--steps": None, "--model": None, "--d_model": None, "--val_iterations": None,
     "--sequence_length": None, "--remote": ["mirror"], "--train_sentencepiece": ["300"], "--max_data_tokens": ["9000"],

@@ -60,6 +60,7 @@ def test_the_wheel_has_one_top_level_name_and_trains_under_torchrun(repository, 
     assert curve(tmp_path / "run", "val_bpb")[-1] < 4.5
 
 
+@pytest.mark.slow
 def test_from_a_git_url_it_trains_and_copies_a_script_to_hack_on(repository, tmp_path):
     site = tmp_path / "site"
     subprocess.run([*PIP, "install", *OFFLINE, "--target", site, f"git+{repository.as_uri()}"], check=True)

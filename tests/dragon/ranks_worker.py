@@ -55,7 +55,7 @@ def materialize(model, device, fill=dragon.materialize):
 
 
 dragon.materialize = materialize
-dist.init_process_group = dist.destroy_process_group = metrics.draw_losses = lambda *args: None
+dist.init_process_group = dist.destroy_process_group = metrics.draw_losses = lambda *args, **options: None
 for flags in sys.argv[1:]:
     train(flags)
 print("all optimizers agree")

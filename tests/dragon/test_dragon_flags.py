@@ -83,7 +83,7 @@ ELSEWHERE = """
     resume_from load_arg_from_config load_optim load_sched start_from_dir run_name log_dir val_iterations inspect_every
     device_batch_size fused_loss_computation activation_checkpointing parallel kernels compile compile_dynamic
     dataset_type input_bin input_val_bin val_loss_every save_every log_wandb wandb_project wandb_name coord_check
-    coord_check_sweep_dir coord_check_steps"""
+    coord_check_sweep_dir coord_check_steps coord_check_verdict"""
 
 
 def name_of(flag):

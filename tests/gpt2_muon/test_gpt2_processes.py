@@ -87,6 +87,7 @@ def test_one_two_and_one_ranks_in_turn_agree_with_one(tmp_path, text_file, flags
     assert_close(train(tmp_path, text_file, **SETTINGS), unbroken)
 
 
+@pytest.mark.slow
 def test_three_ranks_stop_together_on_one_ranks_signal_and_resume_exactly(tmp_path, flags, unbroken):
     """With three, the order of a sum matters, and one rank owns none of the two value gates."""
     launch(SCRIPT, *flags, "--out_dir", tmp_path / "whole", ranks=3)
@@ -168,6 +169,7 @@ def test_help_and_typos_do_not_wait_for_torch():
         assert "common.flags" in imported and "torch" not in imported and "numpy" not in imported
 
 
+@pytest.mark.slow
 def test_a_compiled_run_agrees_with_an_eager_one_and_either_resumes_the_other(tmp_path, text_file, flags):
     small, run = ["--n_layer", 1, "--out_dir", tmp_path / "run", "--compile"], tmp_path / "run"
     assert "compile: on" in launch(SCRIPT, *flags, *small, "--stop_at", 10).stdout
@@ -189,6 +191,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, flags):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_shard():
     small, large = (loader.measure(megabytes, "smoke", steps=20)[0] for megabytes in (20, 400))
     assert 0 < large < 1.1 * small

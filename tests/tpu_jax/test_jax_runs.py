@@ -104,6 +104,7 @@ def test_sigterm_then_sigkill_and_restarts_give_the_unbroken_run_bit_for_bit(unb
     assert sums(run, 60) == sums(unbroken, 60) and all(re.fullmatch(r"step_\d+", name) for name in saved(run))
 
 
+@pytest.mark.slow
 def test_two_hosts_without_a_shared_folder_match_one_and_stop_together(unbroken, documents_file, tmp_path):
     flags = LONG | dict(data=documents_file, out_dir=f"file://{tmp_path}/bucket/run")
     with hosts(tmp_path, 2, **flags) as processes:
@@ -131,6 +132,7 @@ def test_rows_that_span_two_hosts_continue_a_checkpoint_past_a_damaged_one(unbro
     np.testing.assert_allclose(curve(run), curve(unbroken)[:20], rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_hosts_refuse_together(documents_file, text_file, tmp_path):
     with hosts(tmp_path, 2, **TINY, data=documents_file, extra={1: dict(data=text_file)}) as processes:
         assert all("error: training data (content hash) is" in text for text in finish(processes, 2))
@@ -138,6 +140,7 @@ def test_hosts_refuse_together(documents_file, text_file, tmp_path):
         assert all("error: process 1 cannot see runs/" in text for text in finish(processes, 2))
 
 
+@pytest.mark.slow
 def test_a_pod_without_data_or_a_shared_folder_trains_without_saving(tmp_path):
     with hosts(tmp_path, 2, **TINY | dict(max_seq_length=128, steps=2, use_flash_attention=True)) as processes:
         said = finish(processes)[0]

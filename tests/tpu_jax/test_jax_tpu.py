@@ -62,6 +62,7 @@ with Pod(c, topology=c.topology) as pod:
     assert python("-c", code, cwd=ROOT).stdout.endswith("False True\n")
 
 
+@pytest.mark.slow
 def test_a_step_that_the_compiler_refuses_is_shown_a_layout_that_it_accepts():
     flags = "--preset smoke --no_use_reasoning_layer --max_seq_length 65536 --no_use_flash_attention --batch_size 2"
     done = python(ROOT / SCRIPT, "--dry_run", "--topology", "v5e-4", *flags.split(), status=2)
