@@ -14,6 +14,7 @@ Shapes: B clips, S input positions (samples, or pairs of mel frames), T output f
 
 import collections
 import contextlib
+import gc
 import itertools
 import math
 import os
@@ -177,6 +178,7 @@ MAX_HELD_OUT = 5000  # clips, unless --val_fraction is typed
 
 if __name__ == "__main__":
     typed_config = flags.parse(Config, __doc__)  # answers --help and a mistyped flag before the slow imports
+    gc.disable()  # until `launch`
 
 import jiwer
 import numpy as np

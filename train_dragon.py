@@ -21,6 +21,7 @@ Shapes: B rows, T time, D model width, H heads, K key width, V value width, G gr
 N chunks of C tokens. A matrix is m x n, out x in. u is a sublayer's normed input.
 """
 
+import gc
 import json
 import math
 import os
@@ -30,7 +31,7 @@ import warnings
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, partial, wraps
 from pathlib import Path
@@ -508,6 +509,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 if __name__ == "__main__":
     typed_config = parse(Config, __doc__)  # answers --help and a mistyped flag before the slow imports
+    gc.disable()  # until `launch`
 
 import numpy as np
 import torch
@@ -519,10 +521,12 @@ from torch.utils.checkpoint import checkpoint
 from common import checkpoints
 from common.allocator import keep_freed_memory
 from common.batches import IGNORE, Batches, check_divides, validation_batches
-from common.devices import LossScale, Machine, pick_device
+from common.devices import LossScale, Machine, pick_device, put
 from common.files import read_json, replacing, writing
 from common.folder import FORMAT, public
+from common.guard import Guard, clip
 from common.metrics import read_rows
+from common.opaque import opaque
 from common.run import Run, show_flags
 from common.schedules import wsd
 from common.state import Saved, TorchState, check_shapes, load_weights, model_tensors
@@ -980,7 +984,8 @@ class Reach(NamedTuple):
     """Query t sees the keys from first[b, t] to t: one tensor stands for the window and the documents."""
 
     first: Tensor  # (B, T)
-    causal: bool  # first is all 0
+    span: int  # no query sees more keys
+    uneven: bool  # may documents or a growing window hide some of those?
     blocks: Any = None  # the same as FlexAttention's BlockMask
 
 
@@ -1004,16 +1009,19 @@ def make_context(
     local_window: int | None = None,
     window: int | None = None,
     fast: frozenset[str] = frozenset(),
+    growing: Tensor | None = None,
 ) -> Context:
-    """`starts` (B, T) marks the tokens that begin a segment. `window` bounds all attention."""
+    """`starts` (B, T) marks the tokens that begin a segment. `window` bounds all attention, and so does `growing`: a
+    tensor, so that nothing is compiled again as it changes."""
     B, T = ids.shape
     t = torch.arange(T, device=ids.device).repeat(B, 1)
     pos = t if starts is None else t - (t * starts).cummax(1).values
 
     def reach(*windows: int | None) -> Reach:
         span = min([T, *filter(None, windows)])
-        first = t - pos.clamp(max=span - 1)
-        return Reach(first, starts is None and span == T, block_mask(first) if "flex" in fast else None)
+        first = t - (pos if growing is None else pos.minimum(growing - 1)).clamp(max=span - 1)
+        uneven = starts is not None or growing is not None
+        return Reach(first, span, uneven, block_mask(first) if "flex" in fast else None)
 
     ctx = Context(ids, pos, starts is not None, reach(local_window, window), reach(window), fast=fast)
     if ctx.segmented and fast & {"gdn", "kda", "scan"}:
@@ -1103,9 +1111,15 @@ def padded_vocab(cfg: Config) -> int:
     return -(-cfg.size("vocab_size") // 128) * 128
 
 
+@opaque  # else compiled code would work them out again for every head and sequence
+def cos_and_sin(angles: Tensor) -> list[Tensor]:
+    return [angles.cos(), angles.sin()]
+
+
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
     """Turn channel j against channel j + K/2 by angles[..., j]. Pairs past the last angle stay."""
-    cos, sin, n = angles.cos(), angles.sin(), angles.size(-1)
+    cos, sin = (angles.cos(), angles.sin()) if angles.requires_grad else cos_and_sin(angles)
+    n = angles.size(-1)
     a, a_rest, b, b_rest = wide(x).split([n, x.size(-1) // 2 - n] * 2, -1)
     return torch.cat([(a * cos).addcmul_(b, -sin), a_rest, (b * cos).addcmul_(a, sin), b_rest], -1)
 
@@ -1141,17 +1155,20 @@ def repeat_heads(x: Tensor, heads: int) -> Tensor:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, reach: Reach, scale: float, softcap: float = 0.0) -> Tensor:
     """Softmax attention. q is (B, T, H, K); k and v may have fewer heads, and v another width."""
+    if q.is_cpu and not softcap and reach.blocks is None:
+        q, k, v = (narrow(repeat_heads(x, q.size(2))).transpose(1, 2).contiguous() for x in (q * scale, k, v))
+        return BlockAttention.apply(q, k, v, reach.first, reach.span, reach.uneven).transpose(1, 2)
     V = v.size(-1)
     width = max(q.size(-1), V)  # the fused kernels want one width; zeros change nothing
     v = repeat_heads(v, k.size(2))
     q, k, v = (narrow(x if x.size(-1) == width else F.pad(x, (0, width - x.size(-1)))) for x in (q, k, v))
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # (B, H, T, width)
-    if reach.causal and not softcap:
+    if reach.span == q.size(2) and not reach.uneven and not softcap:
         out = sdpa(q, k, v, scale=scale, is_causal=True)
     elif reach.blocks is not None:
         out = flex(q, k, v, reach.blocks, scale, softcap)
     else:
-        out = attend_in_blocks(q, k, v, reach.first, scale, softcap)
+        out = attend_in_blocks(q, k, v, reach, scale, softcap)
     return out.transpose(1, 2)[..., :V]
 
 
@@ -1173,8 +1190,7 @@ def weigh(weights: Tensor, v: Tensor) -> Tensor:
     return narrow(weights) @ v.repeat_interleave(weights.size(1) // v.size(1), dim=1)
 
 
-@eager
-def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, first: Tensor, scale: float, softcap: float) -> Tensor:
+def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, reach: Reach, scale: float, softcap: float) -> Tensor:
     """Each block of queries meets only the blocks of keys that it can see, so the cost follows the window."""
 
     def one_block(q: Tensor, first: Tensor, start: int, *pieces: Tensor) -> Tensor:
@@ -1185,13 +1201,66 @@ def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, first: Tensor, scale: floa
             return weigh(attention_weights(q, k, visible, scale, softcap), v)
         return sdpa(q, k, v, attn_mask=visible, scale=scale)
 
-    qs, ks, vs, firsts = q.split(BLOCK, 2), k.split(BLOCK, 2), v.split(BLOCK, 2), first.split(BLOCK, 1)
+    qs, ks, vs, firsts = q.split(BLOCK, 2), k.split(BLOCK, 2), v.split(BLOCK, 2), reach.first.split(BLOCK, 1)
     out = []
-    for i, low in enumerate((first[:, ::BLOCK].amin(0) // BLOCK).tolist()):
+    for i in range(len(qs)):
+        low = max(0, i * BLOCK + 1 - reach.span) // BLOCK
         args = qs[i], firsts[i], low * BLOCK, *ks[low : i + 1], *vs[low : i + 1]
         far = i - low > 3 and torch.is_grad_enabled()  # kept for the backward pass, long spans would add up to T x T
         out.append(checkpoint(one_block, *args, use_reentrant=False) if far else one_block(*args))
     return torch.cat(out, 2)
+
+
+def query_blocks(first: Tensor, span: int, uneven: bool) -> Iterator[tuple[slice, slice, bool]]:
+    """Each block's queries, the keys that they can see, and whether its weights are kept for the backward pass."""
+    for t in range(0, T := first.size(1), BLOCK):
+        looked_up = uneven and type(first) is Tensor  # while tracing there are no values, and no shape depends on them
+        low, end = int(first[:, t].min()) if looked_up else max(0, t + 1 - span), min(T, t + BLOCK)
+        yield slice(t, end), slice(low, end), not uneven and end - low <= 4 * BLOCK
+
+
+def block_weights(q: Tensor, k: Tensor, first: Tensor, queries: slice, keys: slice) -> Tensor:
+    t, scores = torch.arange(q.size(2)), q[:, :, queries] @ k[:, :, keys].mT
+    visible = (t[keys] >= first[:, None, queries, None]) & (t[keys] <= t[queries, None])  # (B, 1, queries, keys)
+    return scores.add_(torch.where(visible, 0, -math.inf).to(q.dtype)).softmax(-1)
+
+
+@opaque
+def blocks_forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor, span: int, uneven: bool) -> list[Tensor]:
+    out, kept = torch.empty_like(v), []
+    for queries, keys, keep in query_blocks(first, span, uneven):
+        weights = block_weights(q, k, first, queries, keys)
+        out[:, :, queries] = weights @ v[:, :, keys]
+        kept += [weights] * keep
+    return [out, *kept]
+
+
+@opaque
+def blocks_backward(grad: Tensor, saved: list[Tensor], span: int, uneven: bool) -> list[Tensor]:
+    q, k, v, first, *kept = saved
+    dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+    for queries, keys, keep in query_blocks(first, span, uneven):
+        weights = kept.pop(0) if keep else block_weights(q, k, first, queries, keys)
+        d_scores = torch._softmax_backward_data(grad[:, :, queries] @ v[:, :, keys].mT, weights, -1, q.dtype)
+        dq[:, :, queries] = d_scores @ k[:, :, keys]
+        dk[:, :, keys] += d_scores.mT @ q[:, :, queries]
+        dv[:, :, keys] += weights.mT @ grad[:, :, queries]
+    return [dq, dk, dv]
+
+
+class BlockAttention(torch.autograd.Function):
+    """The same for a CPU, where torch's fused kernel takes up to eight times as long in bf16. q is already scaled."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, first: Tensor, span: int, uneven: bool) -> Tensor:
+        out, *kept = blocks_forward(q, k, v, first, span, uneven)
+        ctx.span, ctx.uneven = span, uneven
+        ctx.save_for_backward(q, k, v, first, *kept)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *blocks_backward(grad.contiguous(), list(ctx.saved_tensors), ctx.span, ctx.uneven), None, None, None
 
 
 def block_mask(first: Tensor) -> Any:
@@ -1320,70 +1389,92 @@ def linear_scan_plain(
     return from_chunks(out.flatten(-2), T).reshape(B, T, H, V), state
 
 
-@eager
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, beta: Tensor, ctx: Context) -> Tensor:
     """M' = diag(alpha_t) M, M = M' + beta_t k_t (v_t - M'^T k_t)^T, o_t = M^T q_t.
 
     q and k are (B, T, H, K), v (B, T, H, V), beta (B, T, H), and log_alpha (B, T, H) or (B, T, H, K).
     """
     if (kernel := "kda" if log_alpha.ndim == 4 else "gdn") in ctx.fast:
-        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-        from fla.ops.kda import chunk_kda
-
-        return call_fla(chunk_kda if kernel == "kda" else chunk_gated_delta_rule, ctx, q, k, v, log_alpha, beta)
+        return call_fla(kernel, ctx, 1, q, k, v, log_alpha, beta)
     return in_spans(delta_rule_plain, q, k, v, log_alpha, beta, pos=ctx.pos)
 
 
-@eager
-def linear_scan(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, ctx: Context) -> Tensor:
-    """h = alpha_t h + k_t v_t^T, o_t = h^T q_t. q and k are (B, T, G, K), v (B, T, H, V), log_alpha (B, T, H)."""
+def linear_scan(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, ctx: Context, turns: int = 1) -> Tensor:
+    """h = alpha_t h + k_t v_t^T, o_t = h^T q_t. q and k are (B, T, G, K), v (B, T, H, V), log_alpha (B, T, H).
+
+    Each token of `ctx` stands for so many `turns` of T.
+    """
     if "scan" in ctx.fast:
-        from fla.ops.simple_gla import chunk_simple_gla
-
-        return call_fla(chunk_simple_gla, ctx, repeat_heads(q, v.size(2)), repeat_heads(k, v.size(2)), v, log_alpha)
-    return in_spans(linear_scan_plain, q, k, v, log_alpha, pos=ctx.pos)
-
-
-def call_fla(kernel: Callable, ctx: Context, q: Tensor, k: Tensor, v: Tensor, *gates: Tensor) -> Tensor:
-    inputs = [narrow(q), narrow(k), narrow(v), *gates]
-    if ctx.cu_seqlens is not None:  # fla-core takes segments as one long row
-        inputs = [x.flatten(0, 1)[None] for x in inputs]
-    return kernel(*inputs, scale=1.0, cu_seqlens=ctx.cu_seqlens)[0].view(v.shape)
+        return call_fla("scan", ctx, turns, repeat_heads(q, v.size(2)), repeat_heads(k, v.size(2)), v, log_alpha)
+    pos = (turns * ctx.pos[..., None] + torch.arange(turns, device=v.device)).flatten(1)
+    return in_spans(linear_scan_plain, q, k, v, log_alpha, pos=pos)
 
 
-@eager  # traced, it would be compiled again for each count of documents
+@eager  # fla-core's kernels cannot be traced, and the count of documents changes
+def call_fla(kernel: str, ctx: Context, turns: int, q: Tensor, k: Tensor, v: Tensor, *gates: Tensor) -> Tensor:
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from fla.ops.kda import chunk_kda
+    from fla.ops.simple_gla import chunk_simple_gla
+
+    inputs, bounds = [narrow(q), narrow(k), narrow(v), *gates], ctx.cu_seqlens
+    if bounds is not None:  # fla-core takes segments as one long row
+        inputs, bounds = [x.flatten(0, 1)[None] for x in inputs], bounds if turns == 1 else turns * bounds
+    chunked: Any = {"gdn": chunk_gated_delta_rule, "kda": chunk_kda, "scan": chunk_simple_gla}[kernel]
+    return chunked(*inputs, scale=1.0, cu_seqlens=bounds)[0].view(v.shape)
+
+
 def ranked_scan(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, ctx: Context) -> Tensor:
     """`linear_scan` where a token writes R times and then reads R times: q, k and v are (B, T, heads, R, width)."""
     R = v.size(3)
     if R == 1:
         return linear_scan(q.squeeze(3), k.squeeze(3), v.squeeze(3), log_alpha, ctx).unsqueeze(3)
     # The ranks take turns as if they were tokens, and only the first one decays the state.
-    pos = (R * ctx.pos[..., None] + torch.arange(R, device=v.device)).flatten(1)
-    longer = replace(ctx, pos=pos, cu_seqlens=None if ctx.cu_seqlens is None else R * ctx.cu_seqlens)
-    turns = (x.transpose(2, 3).flatten(1, 2) for x in (q, k, v, F.pad(log_alpha[..., None], (0, R - 1))))
-    out = linear_scan(*turns, longer).unflatten(1, (-1, R)).transpose(2, 3)
+    qs, ks, vs, decays = (x.transpose(2, 3).flatten(1, 2) for x in (q, k, v, F.pad(log_alpha[..., None], (0, R - 1))))
+    out = linear_scan(qs, ks, vs, decays, ctx, R).unflatten(1, (-1, R)).transpose(2, 3)
     return out + repeat_heads((q @ k.mT).triu(1), v.size(2)) @ v  # the writes that came after a read's turn
 
 
 def expert_matmul(x: Tensor, weight: Tensor, counts: Tensor, grouped: bool) -> Tensor:
     """Rows of x, sorted by expert and `counts` for each, times that expert's matrix of `weight` (E, m, n)."""
-    if not grouped:
-        return expert_matmul_plain(x, weight, counts)
-    x = narrow(x)
-    kernel = grouped_matmul if x.dtype == torch.bfloat16 else grouped_matmul_untraced  # torch traces it in bf16 only
-    return kernel(x, narrow(weight), counts)
+    x, weight = narrow(x), narrow(weight)
+    if grouped and (x.dtype == torch.bfloat16 or not torch.compiler.is_compiling()):  # torch traces it in bf16 only
+        return F.grouped_mm(x, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
+    return ExpertLoop.apply(x, weight, counts)
 
 
-def grouped_matmul(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-    return F.grouped_mm(x, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
+def rows_by_expert(counts: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Reading the counts waits for the device. While tracing there are none to read."""
+    return zip(*(x.split(counts.tolist()) for x in tensors), strict=True) if type(counts) is Tensor else iter(())
 
 
-grouped_matmul_untraced = eager(grouped_matmul)
+@opaque
+def experts_forward(x: Tensor, weight: Tensor, counts: Tensor) -> list[Tensor]:
+    y = x.new_empty(x.size(0), weight.size(1))
+    for e, (rows, out) in enumerate(rows_by_expert(counts, x, y)):
+        torch.mm(rows, weight[e].T, out=out)
+    return [y]
 
 
-@eager
-def expert_matmul_plain(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-    return torch.cat([F.linear(rows, matrix) for rows, matrix in zip(x.split(counts.tolist()), weight, strict=True)])
+@opaque
+def experts_backward(grad: Tensor, x: Tensor, weight: Tensor, counts: Tensor) -> list[Tensor]:
+    dx, d_weight = x.new_empty(x.shape), weight.new_empty(weight.shape)
+    for e, (rows, upstream, out) in enumerate(rows_by_expert(counts, x, grad, dx)):
+        torch.mm(upstream, weight[e], out=out)
+        torch.mm(upstream.T, rows, out=d_weight[e])
+    return [dx, d_weight]
+
+
+class ExpertLoop(torch.autograd.Function):
+    """One expert after another: the plain twin of `grouped_mm`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight, counts)
+        return experts_forward(x, weight, counts)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *experts_backward(grad, *ctx.saved_tensors), None
 
 
 # ---- Mixers ----
@@ -1649,7 +1740,8 @@ class KeyBlocks:
 
     def __init__(self, ctx: Context, size: int) -> None:
         self.of_key = (ctx.pos % size == 0).cumsum(1) - 1  # (B, T)
-        n = torch.arange(int(self.of_key.max()) + 1, device=ctx.pos.device)
+        T = ctx.pos.size(1)  # each token may be a document, and to count them would be to wait for the device
+        n = torch.arange(T if ctx.segmented else -(-T // size), device=ctx.pos.device)
         self.members = (self.of_key[:, None, None] == n[:, None]) / size  # (B, 1, blocks, T)
         own, oldest = (x[:, None, :, None] for x in (self.of_key, self.of_key.gather(1, ctx.whole.first)))
         self.visible = (n >= oldest) & (n <= own)  # (B, 1, T, blocks)
@@ -1670,7 +1762,6 @@ class NativeSparse(Sparse):
         super().__init__(cfg)
         self.gates, self.window = Heads(cfg, cfg.size("n_heads"), 3, scalar=True), cfg.nsa_window_size
 
-    @eager  # the count of blocks depends on the documents
     def forward(self, q: Tensor, k: Tensor, v: Tensor, u: Tensor, ctx: Context) -> Tensor:
         visible, blocks = visible_keys(ctx), KeyBlocks(ctx, self.block_size)
         coarse = attention_weights(q, blocks.mean(k), blocks.finished, self.scale, self.softcap)
@@ -1685,7 +1776,6 @@ class NativeSparse(Sparse):
 class BlockSparse(Sparse):
     """Mixture of blocks: a query's own block and the earlier ones whose mean key suits it best."""
 
-    @eager  # the count of blocks depends on the documents
     def forward(self, q: Tensor, k: Tensor, v: Tensor, u: Tensor, ctx: Context) -> Tensor:
         blocks = KeyBlocks(ctx, self.block_size)
         scores = q @ blocks.mean(k).repeat_interleave(q.size(1) // k.size(1), 1).mT
@@ -2270,13 +2360,13 @@ class Dragon(nn.Module):
 
     def context(self, ids: Tensor) -> Context:
         cfg, starts = self.cfg, None
-        window = int(self.window) if cfg.slw_warmup_iters or cfg.slw_window else None
+        window, growing = (cfg.size("slw_end"), self.window) if cfg.slw_warmup_iters else (cfg.slw_window, None)
         if cfg.intra_doc_masking:
             starts = ids == cfg.size("bos_id")
         if cfg.complete_slw and window:
-            cuts = (torch.arange(ids.size(1), device=ids.device) % window == 0).expand_as(ids)
+            cuts = (torch.arange(ids.size(1), device=ids.device) % self.window == 0).expand_as(ids)
             starts = cuts if starts is None else starts | cuts
-        return make_context(ids, starts, cfg.swa_window_size, window, self.fast)
+        return make_context(ids, starts, cfg.swa_window_size, window, self.fast, growing)
 
     def features(self, ids: Tensor, patch: int = 1) -> Tensor:
         """(B, T * patch) tokens -> the head's input (B, T, D)."""
@@ -2509,7 +2599,8 @@ class Optimizer:
         self.cfg, self.weights, self.rules, self.betas = cfg, weights, rules, adam_betas(cfg)
         mesh = getattr(next(iter(weights.values())), "device_mesh", None)
         self.shards = None if mesh is None else mesh.get_group(mesh.ndim - 1)  # the ranks that hold one copy
-        self.updates = torch.zeros((), dtype=torch.long)
+        self.updates = np.zeros((), np.int64)
+        self.halted: Tensor | None = None  # where it is 1, a step leaves the weights as they are
         self.state = {name: self.first_state(weight.detach(), rules[name]) for name, weight in weights.items()}
         self.groups: dict[tuple, list[str]] = defaultdict(list)  # what can be stepped together
         for name, rule in rules.items():
@@ -2544,12 +2635,12 @@ class Optimizer:
 
     def tensors(self) -> dict[str, Tensor]:
         named = {f"{name}.{key}": value for name, state in self.state.items() for key, value in state.items()}
-        return named | {"updates": self.updates}
+        return named | {"updates": torch.from_numpy(self.updates)}
 
     @torch.no_grad()
     def restart(self) -> None:
         """Forget everything, as if the present weights were the first."""
-        self.updates.zero_()
+        self.updates.fill(0)
         for name, state in self.state.items():
             for key, value in state.items():
                 local(value).copy_(local(self.weights[name]) if key == "snoo_weight" else torch.zeros(()))
@@ -2575,7 +2666,8 @@ class Optimizer:
     @torch.no_grad()
     def step(self, schedule: float) -> None:
         """One update at `schedule` times the peak rates. It may overwrite the gradients."""
-        t = int(self.updates.add_(1))
+        self.updates += 1
+        t = int(self.updates)
         for (rule, shape), names in self.groups.items():
             rule = rule._replace(rate=rule.rate * schedule)
             if rule.optimizer in MUON:
@@ -2584,9 +2676,17 @@ class Optimizer:
                 self.adamw(names, rule, t)
             else:
                 for name in names:
-                    (self.splus if rule.optimizer == "splus" else self.adam_variant)(name, rule, t)
+                    with self.unless_halted(local(self.weights[name])):
+                        (self.splus if rule.optimizer == "splus" else self.adam_variant)(name, rule, t)
         if self.cfg.second_order_optim and t % self.cfg.second_order_interval == 0:
             self.snoo()
+
+    @contextmanager
+    def unless_halted(self, weight: Tensor) -> Iterator[None]:
+        before = weight if self.halted is None else weight.clone()
+        yield
+        if self.halted is not None:
+            torch.where(self.halted > 0, before, weight, out=weight)
 
     def pieces(self, names: Sequence[str], *keys: str) -> list[list[Tensor]]:
         """This rank's part of the weights, of their gradients and of each of these states."""
@@ -2618,8 +2718,8 @@ class Optimizer:
         ages = list(torch.full((len(held),), float(age), device=weights[0].device).unbind())
         weights, grads, momenta, squares = ([column[i] for i in held] for column in (weights, grads, momenta, squares))
         adamw(
-            weights, grads, momenta, squares, [], ages, fused=True, amsgrad=False, maximize=False,
-            beta1=self.betas[0], beta2=self.betas[1], lr=rate, weight_decay=rule.decay, eps=rule.eps,
+            weights, grads, momenta, squares, [], ages, fused=True, amsgrad=False, found_inf=self.halted,
+            beta1=self.betas[0], beta2=self.betas[1], lr=rate, weight_decay=rule.decay, eps=rule.eps, maximize=False,
         )  # fmt: skip
 
     def stabilize(self, grad: Tensor, sizes: Tensor, eps: float, t: int) -> None:
@@ -2665,7 +2765,8 @@ class Optimizer:
             updates = (x for x in self.shared_out(torch.stack(grads), m))
         for name, weight, update in zip(names, weights, updates, strict=True):
             if rule.optimizer == "muon":
-                weight.mul_(1 - rule.rate * rule.decay).sub_(update, alpha=rule.rate * 0.2 * max(m, n) ** 0.5)
+                with self.unless_halted(weight):
+                    weight.mul_(1 - rule.rate * rule.decay).sub_(update, alpha=rule.rate * 0.2 * max(m, n) ** 0.5)
                 continue
             rows = local(self.state[name]["row_square"]).lerp_(update.square().mean(-1, keepdim=True), 0.05)
             update = update / ((rows / (1 - 0.95**t) if rule.optimizer == "muon_modded" else rows).sqrt() + 1e-8)
@@ -2673,7 +2774,8 @@ class Optimizer:
                 update *= 0.2 * (m * n) ** 0.5 / self.matrix_norms(update, experts).clamp(min=1e-10)
             if rule.decay:  # cautiously: only where the update shrinks the weight too
                 update += rule.decay * weight * (update * weight >= 0)
-            weight.sub_(update, alpha=rule.rate)
+            with self.unless_halted(weight):
+                weight.sub_(update, alpha=rule.rate)
 
     def shared_out(self, stack: Tensor, m: int) -> Tensor:
         """`orthogonalize` a stack (count, this rank's rows, n) of m x n matrices, each on one rank only."""
@@ -2710,7 +2812,7 @@ class Optimizer:
         for side, covariance in (("left", grad @ grad.mT), ("right", grad.mT @ grad)):
             local(state[side]).lerp_(own_rows(covariance, weight), 0.001)
             if t == 1 or t % SPLUS_REFRESH == 0:
-                average = whole(state[side])
+                average = whole(state[side]).nan_to_num(0, 0, 0)  # a halted run is to end with its own message
                 average = average.cpu() if average.is_mps else average
                 # In fp64: the fp32 solver can fail to converge on an average of few gradients, which has low rank.
                 local(state[f"{side}_basis"]).copy_(own_rows(torch.linalg.eigh(average.double())[1], weight))
@@ -2721,11 +2823,12 @@ class Optimizer:
         for weight, anchor, momentum in zip(weights, anchors, momenta, strict=True):
             drift = anchor - weight
             momentum.mul_(mu).add_(drift)
-            weight.copy_(anchor.sub_(drift.add_(momentum, alpha=mu), alpha=self.cfg.second_order_lr))
+            with self.unless_halted(weight):
+                weight.copy_(anchor.sub_(drift.add_(momentum, alpha=mu), alpha=self.cfg.second_order_lr))
 
 
 @torch.no_grad()
-def balance_experts(model: Dragon, rate: float) -> dict[str, float]:
+def balance_experts(model: Dragon, rate: float) -> dict[str, Any]:
     """Move each router's bias towards an even load. Returns the loads' entropies, 1 being even."""
     layers = {i: block.mlp for i, block in enumerate(model.blocks) if isinstance(block.mlp, MoE)}
     if not layers:
@@ -2738,7 +2841,7 @@ def balance_experts(model: Dragon, rate: float) -> dict[str, float]:
         layer.bias.add_(rate * direction)
         layer.load.zero_()
     entropies = (torch.special.entr(loads / total).sum(1) / math.log(max(E, 2))).clamp(max=1)
-    return {f"moe_entropy_{i}": entropy for i, entropy in zip(layers, entropies.tolist(), strict=True)}
+    return {f"moe_entropy_{i}": entropy for i, entropy in zip(layers, entropies, strict=True)}
 
 
 # ---- Schedules: each is a function of the steps done ----
@@ -3218,7 +3321,7 @@ def accumulate(
 ) -> Tensor:
     """Leave `scale` times the global batch's gradient in the weights. Returns its mean cross-entropy and geo loss."""
     K, sums = model.cfg.patch, torch.zeros(2, device=machine.device)
-    tokens = torch.from_numpy(rows).long().to(machine.device)
+    tokens = put(rows, machine.device).long()
     targets, pieces = tokens[:, K:].numel(), tokens.split(model.cfg.size("device_batch_size"))
     for piece in pieces:
         last = piece is pieces[-1]
@@ -3243,7 +3346,8 @@ def main(cfg: Config) -> Path | None:
             keep_freed_memory()
         machine.first(lambda: check_source(cfg, model))
         shards = plan_parallelism(model, machine)
-        batches = Batches(corpus.train, cfg.sequence_length * cfg.patch, cfg.batch_size, cfg.seed, machine, cfg.patch)
+        length, on_gpu = cfg.sequence_length * cfg.patch, machine.device.type != "cpu"
+        batches = Batches(corpus.train, length, cfg.batch_size, cfg.seed, machine, cfg.patch, prefetch=on_gpu)
         show_flags(cfg)
         show_parameters(model)
         say(batches.describe(cfg.steps))
@@ -3255,12 +3359,10 @@ def main(cfg: Config) -> Path | None:
             run.flops_per_token = flops_per_token(model)
             model.fast = choose_kernels(model, machine)
             trained = distribute(model, machine, shards)
-            optimizer, scale = (
-                Optimizer(cfg, dict(model.named_parameters()), rules_of(model)),
-                LossScale(machine.precision),
-            )
+            optimizer, guard = Optimizer(cfg, dict(model.named_parameters()), rules_of(model)), Guard(machine, run)
+            optimizer.halted = guard.halted
             machine.seed_ranks_apart()
-            resume(run, cfg, machine, model, optimizer, scale)
+            resume(run, cfg, machine, model, optimizer, guard)
             if compiled := machine.should_compile(run.flops_per_token * cfg.batch_tokens * cfg.steps):
                 compile_blocks(model)
             if compiled or trained is not model:
@@ -3268,12 +3370,12 @@ def main(cfg: Config) -> Path | None:
                 accumulate(model, trained, batches[0][: cfg.device_batch_size], machine, 1.0, 1.0)
                 model.zero_grad()
                 balance_experts(model, 0.0)
-            train(run, machine, model, trained, optimizer, scale, corpus, batches)
+            train(run, machine, model, trained, optimizer, guard, corpus, batches)
         return run.dir
 
 
 def train(
-    run: Run, machine: Machine, model: Dragon, trained: nn.Module, optimizer: Optimizer, scale: LossScale,
+    run: Run, machine: Machine, model: Dragon, trained: nn.Module, optimizer: Optimizer, guard: Guard,
     corpus: Corpus, batches: Batches,
 ) -> None:  # fmt: skip
     cfg = model.cfg
@@ -3285,23 +3387,25 @@ def train(
         run.log_validation(**validate(model, corpus, machine))
 
     for step in run.steps():
-        schedule, factor = wsd(step - 1 - origin, cfg.steps - origin, up, down, cfg.warmdown_type), scale.factor
+        schedule, factor = wsd(step - 1 - origin, cfg.steps - origin, up, down, cfg.warmdown_type), guard.factor
         with run.clock():
             losses = accumulate(model, trained, batches[step - 1], machine, geo_weight_at(cfg, step - 1), factor)
-            loss, geo_loss, grad_norm = torch.cat([losses, optimizer.gradient_norm()[None] / factor]).tolist()
-        sound = scale.accepts(step, loss, grad_norm)
-        if sound and cfg.inspect_every and step % cfg.inspect_every == 0:
+            loss, geo_loss = losses  # like the norm, they stay on the device until they are logged
+            grad_norm = optimizer.gradient_norm() / factor
+            sound = guard.admits(loss, grad_norm)
+        if inspected := sound and cfg.inspect_every and step % cfg.inspect_every == 0:
+            run.catch_up()
             inspect(model, run, factor)
         with check.update(step) if check else nullcontext(), run.clock():
             if sound:
-                shrink = min(1.0, (cfg.grad_norm_clip or math.inf) / (grad_norm + 1e-6)) / factor
-                if shrink != 1:
-                    torch._foreach_mul_(optimizer.gradients(), shrink)
+                clip(optimizer.gradients(), grad_norm, cfg.grad_norm_clip, factor)
                 optimizer.step(schedule)
-            row = balance_experts(model, cfg.moe_bias_update_rate if sound else 0.0) | scale.metrics
+            row = balance_experts(model, cfg.moe_bias_update_rate if sound else 0.0) | guard.metrics
             model.zero_grad()
             model.set_step(step)
-            machine.synchronize()
+            if check or inspected:
+                machine.synchronize()
+                run.catch_up()
         row |= {"geo_loss": geo_loss} if cfg.geo_loss_coeff else {}
         row |= {"slw_window": window} if (window := window_at(cfg, step - 1)) else {}
         rate = schedule * (cfg.learning_rate or 0.0)

@@ -14,6 +14,7 @@ The speedrun transformer follows the recipes of modded-nanogpt and nanochat.
 Shapes: B batch, T time, d width, H heads, D head width, V vocabulary, C chunk length, N chunks.
 """
 
+import gc
 import math
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
@@ -31,8 +32,9 @@ from data.flags import TextFlags
 # ---- Config and presets ----
 
 Preset = Literal[
-    "smoke", "sprint", "cpu", "speedrun-124m", "gpt2-124m", "gpt2-small", "gpt2-1b", "gpt2-8b", "byte-125m"
-]
+    "smoke", "sprint", "cpu", "distance", "fineweb", "speedrun-124m", "gpt2-124m",
+    "gpt2-small", "gpt2-1b", "gpt2-8b", "byte-125m",
+]  # fmt: skip
 
 
 @dataclass(kw_only=True)
@@ -140,6 +142,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         ngram_order=5, ngram_rows=16384, matrix_lr=0.01, emb_lr=0.1, head_lr=0.004,
         log_every=20, val_every=200, val_tokens=1 << 20,
     ),
+    "distance": SMALL | dict(
+        n_embd=128, n_layer=3, n_head=2, mlp_width=384, seq_len=128, total_batch=4096, steps=1000,
+        ngram_order=4, ngram_rows=32768, matrix_lr=0.01, emb_lr=0.1, head_lr=0.004,
+        log_every=20, val_every=250, val_tokens=1 << 20,
+    ),
+    "fineweb": dict(
+        arch="speedrun", seq_len=2048, total_batch=524288, device_batch=16, steps=2400,
+        val_every=200, val_tokens=10_485_760, save_every=1000,
+    ),
     "speedrun-124m": dict(arch="speedrun", total_batch=524288, device_batch=16, save_every=500),
     "gpt2-124m": dict(arch="gpt2", total_batch=524288, device_batch=16, save_every=500),
     "gpt2-small": dict(n_head=12, fno_taps=256),
@@ -147,7 +158,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gpt2-8b": dict(n_embd=4096, n_layer=48, n_head=32, fno_taps=512, seq_len=2048),
     "byte-125m": dict(n_embd=1024, n_head=16, fno_taps=256, seq_len=16384),
 }  # fmt: skip
-BYTE_PRESETS = ("smoke", "sprint", "cpu", "byte-125m")
+BYTE_PRESETS = ("smoke", "sprint", "cpu", "distance", "byte-125m")
 ARCH_DEFAULTS: dict[str, dict[str, Any]] = {
     "fela": {},
     "gpt2": dict(emb_lr=0.004),
@@ -165,6 +176,7 @@ TUNED = {"n_head", "mlp_width", "fno_taps", "matrix_lr", "emb_lr", "weight_decay
 
 if __name__ == "__main__":
     typed_config = flags.parse(Config, __doc__)  # answers --help and a mistyped flag before the slow imports
+    gc.disable()  # until `launch`
 
 import numpy as np
 import torch
@@ -174,9 +186,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from common import branches, schedules
+from common.allocator import keep_freed_memory
 from common.batches import IGNORE, Batches, check_divides, validation_batches
-from common.devices import LossScale, Machine, pick_device
+from common.devices import Machine, pick_device, put
+from common.guard import Guard, clip
 from common.islands import Island
+from common.opaque import opaque
 from common.run import Run, show_flags
 from common.state import TorchState, model_tensors
 from common.weights import Gone, Weights
@@ -301,19 +316,23 @@ def norm(x: Tensor) -> Tensor:
     return F.rms_norm(wide(x), (x.size(-1),), eps=1e-6)
 
 
-def linear(n_in: int, n_out: int, *, std: float = 0.0, bound: float = 0.0, bias: bool = False) -> nn.Linear:
+def fill(weight: Tensor, std: float, bound: float) -> Tensor:
     """Normal with `std`, uniform within `bound`, or else zero."""
+    if weight.is_meta:  # only counted; torch would import its compiler to draw no numbers
+        return weight
+    return weight.uniform_(-bound, bound) if bound else weight.normal_(std=std) if std else weight.zero_()
+
+
+def linear(n_in: int, n_out: int, *, std: float = 0.0, bound: float = 0.0, bias: bool = False) -> nn.Linear:
     layer = nn.Linear(n_in, n_out, bias=bias)
-    nn.init.uniform_(layer.weight, -bound, bound) if bound else nn.init.normal_(layer.weight, std=std)
+    fill(layer.weight.detach(), std, bound)
     if bias:
         nn.init.zeros_(layer.bias)
     return layer
 
 
 def table(rows: int, width: int, *, std: float = 0.0, bound: float = 0.0) -> nn.Embedding:
-    weight = torch.empty(rows, width)
-    weight = weight.uniform_(-bound, bound) if bound else weight.normal_(std=std) if std else weight.zero_()
-    return nn.Embedding.from_pretrained(weight, freeze=False)
+    return nn.Embedding.from_pretrained(fill(torch.empty(rows, width), std, bound), freeze=False)
 
 
 class LanguageModel(nn.Module):
@@ -335,6 +354,12 @@ class LanguageModel(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE, reduction="none").view_as(
             ids
         )
+
+    def project(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Onto the vocabulary. A GPU wants rows in multiples of 64; a CPU would only do more work with them."""
+        if x.is_cpu:
+            return F.linear(x, weight[: self.vocab_size] if len(weight) > self.vocab_size else weight)
+        return F.linear(x, F.pad(weight, (0, 0, 0, -len(weight) % 64)))[..., : self.vocab_size]
 
     def apply_block(self, block: nn.Module, *inputs: Any) -> Tensor:
         if self.config.grad_checkpoint and torch.is_grad_enabled():
@@ -358,10 +383,67 @@ def visible(query: Tensor, key: Tensor, window: int) -> Tensor:
     return (key <= query) & (query - key <= window)
 
 
+QUERY_BLOCK = 128  # queries that attend together on a CPU
+KEPT_KEYS = 512  # a block that sees more keys has its weights worked out again, so that memory grows only with T
+
+
+def query_blocks(T: int, window: int) -> list[tuple[slice, slice, bool]]:
+    """Each block's queries, the keys that they can see, and whether its weights are kept for the backward pass."""
+    spans = [(max(0, t - window), t, min(T, t + QUERY_BLOCK)) for t in range(0, T, QUERY_BLOCK)]
+    return [(slice(t, end), slice(low, end), end - low <= KEPT_KEYS) for low, t, end in spans]
+
+
+def block_weights(q: Tensor, k: Tensor, queries: slice, keys: slice, window: int) -> Tensor:
+    t, scores = torch.arange(q.size(1)), q[:, queries] @ k[:, keys].mT
+    return scores.add_(torch.where(visible(t[queries, None], t[keys], window), 0, -math.inf).to(q.dtype)).softmax(-1)
+
+
+@opaque
+def blocks_forward(q: Tensor, k: Tensor, v: Tensor, window: int) -> list[Tensor]:
+    """The output and the kept weights, for inputs of shape (B * H, T, D) with q already scaled."""
+    out, kept = torch.empty_like(v), []
+    for queries, keys, keep in query_blocks(q.size(1), window):
+        weights = block_weights(q, k, queries, keys, window)
+        out[:, queries] = weights @ v[:, keys]
+        kept += [weights] * keep
+    return [out, *kept]
+
+
+@opaque
+def blocks_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, kept: list[Tensor], window: int) -> list[Tensor]:
+    dq, dk, dv, saved = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v), iter(kept)
+    for queries, keys, keep in query_blocks(q.size(1), window):
+        weights = next(saved) if keep else block_weights(q, k, queries, keys, window)
+        d_scores = torch._softmax_backward_data(grad[:, queries] @ v[:, keys].mT, weights, -1, q.dtype)
+        dq[:, queries] = d_scores @ k[:, keys]
+        dk[:, keys] += d_scores.mT @ q[:, queries]
+        dv[:, keys] += weights.mT @ grad[:, queries]
+    return [dq, dk, dv]
+
+
+class BlockAttention(torch.autograd.Function):
+    """Attention as plain matmuls. On a CPU, torch's fused kernel takes up to eight times as long in bf16."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+        out, *kept = blocks_forward(q, k, v, window)
+        ctx.window = window
+        ctx.save_for_backward(q, k, v, *kept)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, *kept = ctx.saved_tensors
+        return *blocks_backward(grad.contiguous(), q, k, v, kept, ctx.window), None
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None = None, block_mask: Any = None) -> Tensor:
     """Each token attends to itself and the `window` tokens before it (None: all). All of shape (B, T, H, D)."""
+    B, T, H, D = q.shape
+    if q.is_cpu and block_mask is None:
+        q, k, v = (x.to(v.dtype).transpose(1, 2).contiguous().flatten(0, 1) for x in (q / math.sqrt(D), k, v))
+        return BlockAttention.apply(q, k, v, T if window is None else window).view(B, H, T, D).transpose(1, 2)
     q, k, v = (x.transpose(1, 2).to(v.dtype) for x in (q, k, v))  # (B, H, T, D)
-    T = q.size(2)
     if window is None or window >= T - 1:
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True)
     elif block_mask is not None and block_mask.shape[-1] == T:
@@ -400,9 +482,17 @@ def check_attention(model: LanguageModel, machine: Machine) -> None:
 HASH_FACTORS = (36313, 27191, 51647, 81929, 131071, 174763)  # for the token itself, the one before, ...
 
 
+@opaque  # else each layer would work out every cosine again, for every head and sequence
+def rope_tables(t: Tensor, D: int) -> list[Tensor]:
+    angles = t[:, None, None] * 100000 ** (-2 * torch.arange(D // 2, device=t.device, dtype=t.dtype) / D)
+    cos, sin = 1.2 * angles.cos(), 1.2 * angles.sin()  # 1.2 is the gain of the QK-norm
+    return [torch.stack([cos, cos], -2), torch.stack([sin, -sin], -2)]  # (T, 1, 2, D/2)
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """RoPE on the channel pairs (j, j + D/2): (a, b) -> (a cos + b sin, b cos - a sin). `sin` holds the signs."""
-    return x * cos + x.roll(x.size(-1) // 2, -1) * sin
+    x = x.unflatten(-1, (2, -1))  # a flip compiles to vector code, and a roll does not
+    return (x * cos + x.flip(-2) * sin).flatten(-2)
 
 
 def ngram_hashes(ids: Tensor, order: int, rows: int) -> list[Tensor]:
@@ -465,17 +555,14 @@ class Speedrun(LanguageModel):
         self.blocks = nn.ModuleList(SpeedrunBlock(config, self.windows[i], value_rows[i]) for i in range(L))
         self.head = linear(d, padded, std=0.001)
         # Before each block, the stream is remixed with the token's embedding and its n-grams'.
-        self.stream_gains = nn.Parameter(torch.linspace(1.15, 1.05, L))
-        self.embed_gains = nn.Parameter(torch.linspace(0.20, 0.05, L))
+        self.stream_gains = nn.Parameter(torch.tensor(np.linspace(1.15, 1.05, L).tolist()))
+        self.embed_gains = nn.Parameter(torch.tensor(np.linspace(0.20, 0.05, L).tolist()))
         self.ngram_gains = nn.Parameter(torch.full((L,), 0.1)) if self.ngrams else None
 
     def logits(self, ids: Tensor) -> Tensor:
         config, D = self.config, self.config.n_embd // self.config.n_head
         x = x0 = norm(self.embed(ids))  # (B, T, d)
-        t, j = (torch.arange(n, device=x.device, dtype=x.dtype) for n in (ids.size(1), D // 2))
-        angles = t[:, None, None] * 100000 ** (-2 * j / D)  # (T, 1, D/2)
-        cos, sin = 1.2 * angles.cos(), 1.2 * angles.sin()  # 1.2 is the gain of the QK-norm
-        cos, sin = torch.cat([cos, cos], -1), torch.cat([sin, -sin], -1)
+        cos, sin = rope_tables(torch.arange(ids.size(1), device=x.device, dtype=x.dtype), D)
         if self.ngram_gains is not None:
             hashes = ngram_hashes(ids, config.ngram_order, config.ngram_rows or 5 * self.vocab_size)
             first, *others = (lookup(rows) for lookup, rows in zip(self.ngrams, hashes, strict=True))
@@ -485,8 +572,7 @@ class Speedrun(LanguageModel):
             if self.ngram_gains is not None:
                 x = x + self.ngram_gains[i] * ngrams
             x = self.apply_block(block, x, ids, cos, sin)
-        # A GPU wants the padded matrix; a CPU would only do more work with it.
-        logits = F.linear(norm(x), self.head.weight[: self.vocab_size if x.is_cpu else None])[..., : self.vocab_size]
+        logits = self.project(norm(x), self.head.weight)
         return config.softcap * torch.tanh(wide(logits) / config.softcap) if config.softcap else logits
 
     def use_fast_paths(self, machine: Machine, compiled: bool) -> None:
@@ -516,13 +602,47 @@ class Speedrun(LanguageModel):
 # ---- Model: FELA, Fourier convolutions with gated linear attention in every fourth layer ----
 
 
+def fft_length(T: int, M: int) -> int:
+    """The least 2^k or 3 x 2^k that holds T + M - 1. Any less would wrap the future round into the past."""
+    n = 1 << (T + M - 2).bit_length()
+    return 3 * n // 4 if 3 * n // 4 >= T + M - 1 else n
+
+
+@opaque
+def fft_forward(u: Tensor, taps: Tensor) -> list[Tensor]:
+    """The convolution of u (B, d, T) with taps (d, M), and the spectra of both, as pairs of reals."""
+    n = fft_length(u.size(-1), taps.size(-1))
+    U, H = torch.fft.rfft(u, n), torch.fft.rfft(taps, n)  # (B, d, n/2 + 1), (d, n/2 + 1)
+    return [torch.fft.irfft(U * H, n)[..., : u.size(-1)], torch.view_as_real(U), torch.view_as_real(H)]
+
+
+@opaque
+def fft_backward(grad: Tensor, U: Tensor, H: Tensor, M: int) -> list[Tensor]:
+    """Each input's gradient is the correlation of `grad` with the other input."""
+    n = fft_length(T := grad.size(-1), M)
+    G, U, H = torch.fft.rfft(grad, n), torch.view_as_complex(U), torch.view_as_complex(H)
+    d_u, d_taps = G * H.conj_physical(), (G * U.conj_physical()).sum(0)
+    return [torch.fft.irfft(d_u, n)[..., :T], torch.fft.irfft(d_taps, n)[:, :M]]
+
+
+class FFTConvolution(torch.autograd.Function):
+    """Autograd's own backward pass goes through complex transforms, which take four times as long as real ones."""
+
+    @staticmethod
+    def forward(ctx: Any, u: Tensor, taps: Tensor) -> Tensor:
+        y, *spectra = fft_forward(u, taps)
+        ctx.M = taps.size(-1)
+        ctx.save_for_backward(*spectra)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return tuple(fft_backward(grad.contiguous(), *ctx.saved_tensors, ctx.M))
+
+
 def causal_convolution(u: Tensor, taps: Tensor) -> Tensor:
     """y[t, c] = sum_j taps[c, j] u[t - j, c], through the FFT. u is (B, T, d) and taps is (d, M)."""
-    T = u.size(1)
-    taps = taps[:, :T]
-    n = 1 << (T + taps.size(1) - 2).bit_length()  # any less would wrap the future round into the past
-    spectrum = torch.fft.rfft(wide(u).transpose(1, 2), n) * torch.fft.rfft(wide(taps), n)  # (B, d, n/2 + 1)
-    return torch.fft.irfft(spectrum, n)[..., :T].transpose(1, 2)
+    return FFTConvolution.apply(wide(u).mT.contiguous(), wide(taps[:, : u.size(1)])).mT
 
 
 def chunked_gla(q: Tensor, k: Tensor, v: Tensor, g: Tensor, chunk: int = 64) -> Tensor:
@@ -604,7 +724,7 @@ class Fela(LanguageModel):
         x = norm(self.embed(ids))
         for block in self.blocks:
             x = self.apply_block(block, x)
-        return F.linear(norm(x), self.embed.weight)
+        return self.project(norm(x), self.embed.weight)
 
     def use_fast_paths(self, machine: Machine, compiled: bool) -> None:
         if machine.device.type != "cuda" or self.config.typed("gla_chunk"):
@@ -666,7 +786,7 @@ class GPT2(LanguageModel):
         x = self.embed(ids) + self.positions.weight[: ids.size(1)]
         for block in self.blocks:
             x = self.apply_block(block, x)
-        return F.linear(self.final_norm(x), self.embed.weight)
+        return self.project(self.final_norm(x), self.embed.weight)
 
     def use_fast_paths(self, machine: Machine, compiled: bool) -> None:
         check_attention(self, machine)
@@ -746,7 +866,45 @@ def orthogonalize(X: Tensor, dtype: torch.dtype) -> Tensor:
     return (Y.mT if tall else Y).to(X.dtype)
 
 
-class Muon(torch.optim.Optimizer):
+class Optimizer:
+    """What the loop and the checkpoints use of `torch.optim.Optimizer`, so any of torch's can take its place.
+
+    Building one of those imports the compiler, which takes longer than a sprint trains.
+    """
+
+    found_inf: Tensor | None = None  # where it is 1, a step leaves the weights as they are
+
+    def __init__(self, groups: list[dict[str, Any]], **defaults: Any) -> None:
+        self.param_groups = [defaults | group for group in groups]
+        self.state: dict[Tensor, dict[str, Tensor]] = {}
+
+    def step(self) -> None:
+        raise NotImplementedError
+
+
+class AdamW(Optimizer):
+    """The kernel of `torch.optim.AdamW(fused=True)`."""
+
+    def __init__(self, groups: list[dict[str, Any]], **defaults: Any) -> None:
+        super().__init__(groups, **defaults)
+        for p in (p for group in self.param_groups for p in group["params"]):
+            step = torch.zeros((), dtype=torch.float32, device=p.device)
+            self.state[p] = {"step": step, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for group in self.param_groups:
+            if params := [p for p in group["params"] if p.grad is not None]:
+                steps, means, squares = zip(*(self.state[p].values() for p in params), strict=True)
+                torch._foreach_add_(steps, 1)
+                torch._fused_adamw_(
+                    params, [p.grad for p in params], means, squares, [], steps, lr=group["lr"],
+                    beta1=group["betas"][0], beta2=group["betas"][1], weight_decay=group["weight_decay"],
+                    eps=group["eps"], amsgrad=False, maximize=False, found_inf=self.found_inf,
+                )  # fmt: skip
+
+
+class Muon(Optimizer):
     """Nesterov momentum, orthogonalized. Matrices of one shape form a group and are updated as one stack.
 
     Of K such matrices, each of N ranks updates ceil(K / N), holds the state of those alone, and sends them to the rest.
@@ -760,8 +918,8 @@ class Muon(torch.optim.Optimizer):
         by_shape: dict[torch.Size, list[Tensor]] = {}
         for p in params:
             by_shape.setdefault(p.shape, []).append(p)
-        defaults = dict(lr=lr, weight_decay=weight_decay, momentum=momentum)
-        super().__init__([dict(params=same) for same in by_shape.values()], defaults)
+        groups = [dict(params=same) for same in by_shape.values()]
+        super().__init__(groups, lr=lr, weight_decay=weight_decay, momentum=momentum)
         self.normuon, self.cautious, self.dtype, self.ranks = normuon, cautious, dtype, ranks
         self.stacks = []
         for (m, n), same in by_shape.items():
@@ -785,11 +943,12 @@ class Muon(torch.optim.Optimizer):
             scale = stack["power"].lerp_(power, 0.1).clamp_min(1e-10).rsqrt()
             before, after = power.sum((1, 2), keepdim=True), (power * scale.square()).sum((1, 2), keepdim=True)
             X = X * (scale * (before / after.clamp_min(1e-30)).sqrt())
-        W.sub_(W * (X * W >= 0) if self.cautious else W, alpha=group["lr"] * group["weight_decay"])
-        return W.sub_(X, alpha=group["lr"] * math.sqrt(max(1, m / n)))
+        new = W.sub(W * (X * W >= 0) if self.cautious else W, alpha=group["lr"] * group["weight_decay"])
+        new.sub_(X, alpha=group["lr"] * math.sqrt(max(1, m / n)))
+        return new if self.found_inf is None else torch.where(self.found_inf > 0, W, new, out=new)
 
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
+    def step(self) -> None:
         arriving = []
         for group, (mine, stack) in zip(self.param_groups, self.stacks, strict=True):
             params, work = group["params"], None
@@ -805,7 +964,7 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_copy_(params, W[: len(params)].unbind())
 
 
-def build_optimizers(model: LanguageModel, machine: Machine) -> list[torch.optim.Optimizer]:
+def build_optimizers(model: LanguageModel, machine: Machine) -> list[Optimizer]:
     """The first is that of the blocks' matrices. Every parameter is in one group, those that you add included."""
     c, s = model.config, math.sqrt(768 / model.config.n_embd)
     tables = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
@@ -833,25 +992,25 @@ def build_optimizers(model: LanguageModel, machine: Machine) -> list[torch.optim
         else:
             (matrices if p.ndim == 2 else members["vector"]).append(p)
 
-    adam: dict[str, Any] = dict(betas=(0.8, 0.95), eps=1e-10 if c.arch == "speedrun" else 1e-8, fused=True)
+    adam: dict[str, Any] = dict(betas=(0.8, 0.95), eps=1e-10 if c.arch == "speedrun" else 1e-8)
     groups = [dict(params=params, **recipes[kind]) for kind, params in members.items() if params]
-    first: torch.optim.Optimizer
+    first: Optimizer
     if c.optimizer == "muon":
-        on_gpu = machine.device.type == "cuda" and machine.precision == "bf16"
         first = Muon(
             matrices, c.matrix_lr, c.weight_decay, normuon=c.normuon, cautious=c.cautious_decay,
-            dtype=torch.bfloat16 if on_gpu else torch.float32, rank=machine.rank, ranks=machine.size,
+            dtype=torch.bfloat16 if machine.precision == "bf16" else torch.float32,
+            rank=machine.rank, ranks=machine.size,
         )  # fmt: skip
     else:
-        first = torch.optim.AdamW(matrices, c.matrix_lr, weight_decay=c.weight_decay, **adam)
-    optimizers: list[torch.optim.Optimizer] = [first, torch.optim.AdamW(groups, weight_decay=0.0, **adam)]
+        first = AdamW([dict(params=matrices)], lr=c.matrix_lr, weight_decay=c.weight_decay, **adam)
+    optimizers: list[Optimizer] = [first, AdamW(groups, weight_decay=0.0, **adam)]
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["peak_lr"] = group["lr"]
     return optimizers
 
 
-def apply_schedule(optimizers: list[torch.optim.Optimizer], config: Config, done: int) -> None:
+def apply_schedule(optimizers: list[Optimizer], config: Config, done: int) -> None:
     """Set the rates, and for speedrun Muon's momentum and the decay, for the step after `done` steps."""
     S, decay_steps = config.steps, round(0.65 * config.steps)
     if config.arch == "speedrun":
@@ -1028,6 +1187,8 @@ def main(config: Config) -> Path | None:
     config.check_coord_flags()
     with machine:
         rows, on_gpu = config.total_batch // config.seq_len, machine.device.type != "cpu"
+        if not on_gpu:
+            keep_freed_memory()
         batches = Batches(
             data.train, config.seq_len, rows, config.seed, machine, prefetch=on_gpu,
             node=config.node_rank, nodes=config.num_nodes, whole=config.btm or config.own_data,
@@ -1055,25 +1216,28 @@ def main(config: Config) -> Path | None:
 
 
 def train(config: Config, machine: Machine, run: Run, model: LanguageModel, data: Corpus, batches: Batches) -> None:
-    optimizers, scale = build_optimizers(model, machine), LossScale(machine.precision)
+    optimizers, guard = build_optimizers(model, machine), Guard(machine, run)
+    for optimizer in optimizers:
+        optimizer.found_inf = guard.halted
     machine.seed_ranks_apart()
     compiled = machine.should_compile(model.flops_per_token() * config.total_batch * config.steps)
     if machine.device.type != "cpu":
         model.use_fast_paths(machine, compiled)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if machine.size > 1 else None
-    forward = torch.compile(ddp or model, dynamic=False) if compiled else ddp or model
+    options: Any = {"cpp.use_decompose_tanh": True}  # through exp, which is several times faster on a CPU
+    forward = torch.compile(ddp or model, dynamic=False, options=options) if compiled else ddp or model
     params = list(model.parameters())
 
     def backward(rows: np.ndarray) -> Tensor:
         """Leave the gradient of the global batch's mean loss in `.grad`. Returns this rank's part of that loss."""
         model.zero_grad()
-        micro_batches = torch.from_numpy(rows).to(machine.device).split(config.device_batch)
+        micro_batches = put(rows, machine.device).split(config.device_batch)
         total = torch.zeros((), device=machine.device)
         for i, ids in enumerate(micro_batches, 1):
             with ddp.no_sync() if ddp and i < len(micro_batches) else nullcontext():  # must cover the forward pass too
                 with machine.autocast():
                     loss = forward(ids[:, :-1].contiguous(), ids[:, 1:].contiguous()).sum() / config.total_batch
-                (loss * (machine.size * scale.factor)).backward()  # DDP takes the mean over ranks
+                (loss * (machine.size * guard.factor)).backward()  # DDP takes the mean over ranks
             total += loss.detach()
         return total
 
@@ -1082,7 +1246,7 @@ def train(config: Config, machine: Machine, run: Run, model: LanguageModel, data
     run.flops_per_token, run.usd_per_hour = model.flops_per_token(), config.instance_price * machine.nodes
     check = start_coord_check(model, batches, machine) if config.coord_check else None
     outer = OuterOptimizer(model, run, config.outer_lr, config.outer_momentum) if isinstance(run, Island) else None
-    extra = {"loss_scale": scale.state} | (outer.state if outer else {})
+    extra = {"loss_scale": guard.state} | (outer.state if outer else {})
     run.resume(None if check else TorchState(machine, model, optimizers, extra))
     if outer:
         outer.start()
@@ -1093,21 +1257,21 @@ def train(config: Config, machine: Machine, run: Run, model: LanguageModel, data
 
     for step in run.steps():
         with check.update(step) if check else nullcontext(), run.clock():
-            loss = machine.sum(backward(batches[step - 1])).item()
+            loss = machine.sum(backward(batches[step - 1]))  # like the norm, it stays on the device until it is logged
             grads = [p.grad for p in params if p.grad is not None]
-            grad_norm = nn.utils.get_total_norm(grads).item() / scale.factor
-            shrink = min(1.0, (config.grad_clip or math.inf) / (grad_norm + 1e-6)) / scale.factor
+            grad_norm = nn.utils.get_total_norm(grads) / guard.factor
+            clip(grads, grad_norm, config.grad_clip, guard.factor)
             apply_schedule(optimizers, config, step - 1)
-            if scale.accepts(step, loss, grad_norm):
-                if shrink != 1:
-                    torch._foreach_mul_(grads, shrink)
+            if guard.admits(loss, grad_norm):
                 for optimizer in optimizers:
                     optimizer.step()
             if outer and run.due(config.inner_steps):
+                run.catch_up()
                 outer.step(last=step == config.steps)
-            machine.synchronize()
+            if check:
+                run.catch_up()
         lr = optimizers[0].param_groups[0]["lr"]
-        run.log(config.total_batch, loss=loss, lr=lr, grad_norm=grad_norm, epoch=batches.epochs(step), **scale.metrics)
+        run.log(config.total_batch, loss=loss, lr=lr, grad_norm=grad_norm, epoch=batches.epochs(step), **guard.metrics)
         if not check and run.validation_due():
             run.log_validation(**evaluate(model, data, config, machine))
 

@@ -12,6 +12,7 @@ Shapes: T tokens of a pack (examples end to end), N targets, d width, H heads, G
 r adapter rank, V vocabulary.
 """
 
+import gc
 import logging
 import math
 import re
@@ -152,6 +153,7 @@ SHAPES: dict[str, dict[str, Any]] = {  # Llama 2 is gated, and a dry run should 
 
 if __name__ == "__main__":
     typed_config = flags.parse(Config, __doc__)  # answers --help and a mistyped flag before the slow imports
+    gc.disable()  # until `launch`
 
 import numpy as np
 import safetensors.torch
@@ -163,8 +165,9 @@ from torch.utils.checkpoint import checkpoint
 from common import folder as run_folder
 from common import pretrained, schedules
 from common.batches import IGNORE, order
-from common.devices import LossScale, Machine, pick_device
+from common.devices import Machine, pick_device, put
 from common.files import cache_dir, digest, lock, read_json, replacing, sync, write_json, writing
+from common.guard import Guard, clip
 from common.pretrained import Pretrained
 from common.run import Run, show_flags
 from common.state import TorchState
@@ -319,8 +322,8 @@ class Pack:
 
     def __init__(self, ids: Tensor, lengths: list[int], places: Tensor, targets: Tensor | None = None) -> None:
         self.ids, self.lengths, self.places, self.targets = ids, lengths, places, targets  # (T,), list, (N,), (N,)
-        self.positions = torch.cat([torch.arange(n) for n in lengths]).to(ids.device)  # (T,)
-        self.bounds = torch.tensor([0, *np.cumsum(lengths)], dtype=torch.int32).to(ids.device)
+        self.positions = put(torch.cat([torch.arange(n) for n in lengths]), ids.device)  # (T,)
+        self.bounds = put(torch.tensor([0, *np.cumsum(lengths)], dtype=torch.int32), ids.device)
         self.noise: Tensor | None = None  # (T,): 32 random bits a token, which decide its dropout masks
         self.cache: dict[nn.Module, tuple[Tensor, Tensor]] | None = None  # in sampling, each block's keys and values
 
@@ -494,7 +497,7 @@ class Llama(nn.Module):
             rows = pack.shape
             pack = Pack(pack.flatten(), [rows[1]] * rows[0], torch.arange(pack.numel(), device=pack.device))
         x = self.embed_tokens(pack.ids)  # (T, d)
-        angles = pack.positions[:, None, None] * self.frequencies.to(x.device)  # (T, 1, D/2), in fp32
+        angles = pack.positions[:, None, None] * put(self.frequencies, x.device)  # (T, 1, D/2), in fp32
         inputs = angles.cos().to(x.dtype), angles.sin().to(x.dtype), pack
         for block in self.layers:
             recompute = self.recompute and torch.is_grad_enabled()
@@ -792,11 +795,11 @@ def make_pack(batch: Sequence[Ids], machine: Machine, seeds: Sequence[Sequence[i
         batch, seeds = [Ids(np.zeros(9, np.int64), np.full(9, IGNORE))], None if seeds is None else [[0]]
     ids, labels = np.concatenate([e.ids[:-1] for e in batch]), np.concatenate([e.labels[1:] for e in batch])
     places, lengths = np.flatnonzero(labels != IGNORE), [len(e.ids) - 1 for e in batch]
-    tensors = [torch.from_numpy(x).to(machine.device) for x in (ids, places, labels[places])]
+    tensors = [put(x, machine.device) for x in (ids, places, labels[places])]
     pack = Pack(tensors[0], lengths, tensors[1], tensors[2])
     if seeds is not None:
         draws = [np.random.default_rng(seed).integers(1 << 32, size=n) for seed, n in zip(seeds, lengths, strict=True)]
-        pack.noise = torch.from_numpy(np.concatenate(draws)).to(machine.device)
+        pack.noise = put(np.concatenate(draws), machine.device)
     return pack
 
 
@@ -818,7 +821,7 @@ def learning_rate(config: Config, done: int) -> float:
     return config.lr * (done / warmup if done < warmup else schedules.cosine(done, config.steps, warmup))
 
 
-def backward(model: Llama, batch: list[Ids], step: int, config: Config, machine: Machine, factor: float = 1) -> float:
+def backward(model: Llama, batch: list[Ids], step: int, config: Config, machine: Machine, factor: float = 1) -> Tensor:
     """Leave in `.grad` the gradient of `factor` times the global batch's mean loss per target. Returns that mean."""
     model.zero_grad()
     targets, total = count_targets(batch), torch.zeros((), device=machine.device)
@@ -832,16 +835,16 @@ def backward(model: Llama, batch: list[Ids], step: int, config: Config, machine:
         flat = machine.sum(torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in params]))
         for p, grad in zip(params, flat.split([p.numel() for p in params]), strict=True):
             p.grad = grad.view_as(p)
-    return machine.sum(total).item()
+    return machine.sum(total)
 
 
 @torch.no_grad()
-def clip(model: Llama, config: Config, machine: Machine, factor: float) -> float:
+def clip_gradients(model: Llama, config: Config, machine: Machine, factor: float) -> Tensor:
     """Divide the gradients by `factor` and clip them. Returns their norm before clipping."""
     grads = [local(p.grad) for p in model.trained() if p.grad is not None]
     square = nn.utils.get_total_norm(grads).square()
-    norm = math.sqrt((machine.sum(square) if config.fsdp else square).item()) / factor
-    torch._foreach_mul_(grads, min(1.0, (config.grad_clip or math.inf) / (norm + 1e-6)) / factor)
+    norm = (machine.sum(square) if config.fsdp else square).sqrt() / factor
+    clip(grads, norm, config.grad_clip, factor)
     return norm
 
 
@@ -1185,10 +1188,11 @@ def main(config: Config) -> Path | None:
 
 def train(config: Config, machine: Machine, run: Run, model: Llama, data: Data, mllog: MLLog) -> None:
     optimizer = torch.optim.AdamW(model.trained(), config.lr, weight_decay=config.weight_decay, fused=True)
-    scale, lengths = LossScale(machine.precision), data.train.lengths
+    guard, lengths = Guard(machine, run), data.train.lengths
+    optimizer.found_inf = guard.halted  # type: ignore[attr-defined]
     target_share = 1 if config.train_on_prompt else data.train.answer_tokens / lengths.sum()
     run.flops_per_token = flops_per_token(model, float(np.average(lengths, weights=lengths)), float(target_share))
-    run.resume(TorchState(machine, model, [optimizer], {"loss_scale": scale.state}, trained_only=True))
+    run.resume(TorchState(machine, model, [optimizer], {"loss_scale": guard.state}, trained_only=True))
     run.notes["templated"] = bool(data.train.report["templated"])  # so a prompt to this model is a chat turn
     if run.checkpoint and config.mllog:
         warn("a resumed run is no valid MLPerf timing")
@@ -1222,18 +1226,18 @@ def train(config: Config, machine: Machine, run: Run, model: Llama, data: Data, 
         mllog.block(True, step - 1)
         with run.clock():
             batch = [data.train[i] for i in chosen_for(step, data.train, config)]
-            loss = backward(model, batch, step, config, machine, scale.factor)
-            grad_norm = clip(model, config, machine, scale.factor)
+            loss = backward(model, batch, step, config, machine, guard.factor)
+            grad_norm = clip_gradients(model, config, machine, guard.factor)
             lr = optimizer.param_groups[0]["lr"] = learning_rate(config, step - 1)
-            if scale.accepts(step, loss, grad_norm):
+            if guard.admits(loss, grad_norm):
                 optimizer.step()
-            machine.synchronize()
         mllog.block(True, step)
-        if step % 10 == 0:
-            mllog.write("event", "train_loss", loss, samples_count=mllog.samples, lr=learning_rate(config, step))
+        if config.mllog and step % 10 == 0:
+            run.catch_up()
+            mllog.write("event", "train_loss", loss.item(), samples_count=mllog.samples, lr=learning_rate(config, step))
         val_loss = validate()  # first, as it may make this step the last, which is always logged
         row = dict(loss=loss, lr=lr, grad_norm=grad_norm, epoch=step * config.batch_size / len(data.train))
-        run.log(sum(len(example.ids) for example in batch), **row, targets=count_targets(batch), **scale.metrics)
+        run.log(sum(len(example.ids) for example in batch), **row, targets=count_targets(batch), **guard.metrics)
         if val_loss is not None:
             run.log_validation(val_loss)
     mllog.stop("aborted")

@@ -14,6 +14,7 @@ Shapes: A micro-steps, B batch, T time, d width, H query heads, K key/value head
 V vocabulary.
 """
 
+import gc
 import itertools
 import math
 import os
@@ -179,6 +180,7 @@ PER_HOST = ("process_id", "coordinator_address", "data", "val_data", "tokenizer"
 
 if __name__ == "__main__":
     typed_config = flags.parse(Config, __doc__)  # answers --help and a mistyped flag before the slow imports
+    gc.disable()  # until `launch`
 
 import jax
 import jax.numpy as jnp
@@ -299,6 +301,53 @@ def dense_attention(q: Array, k: Array, v: Array, segments: Array) -> Array:
     return jnp.einsum("bkgts,bksh->bkgth", weights.astype(v.dtype), v).reshape(B, H, T, h)
 
 
+@jax.custom_vjp
+def cpu_dot(a: Array, b: Array) -> Array:
+    """a @ b in fp32. XLA's fast CPU kernels take neither a bf16 result nor a transposed left side, which are just what
+    its own derivative asks for.
+    """
+    return jnp.matmul(a, b, preferred_element_type=jnp.float32)
+
+
+def cpu_dot_backward(inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    (a, b), apart = inputs, jax.lax.optimization_barrier  # else the transposition is folded into the product
+    grad = grad.astype(a.dtype)
+    if a.shape[-1] <= b.shape[-1]:  # transpose the smaller one
+        d_b = cpu_dot(apart(apart(a).mT), grad)
+    else:
+        d_b = apart(cpu_dot(apart(apart(grad).mT), a)).mT
+    return cpu_dot(grad, b.mT).astype(a.dtype), d_b.astype(b.dtype)
+
+
+cpu_dot.defvjp(lambda a, b: (cpu_dot(a, b), (a, b)), cpu_dot_backward)
+
+
+def cpu_einsum(pattern: str, x: Array, weight: Array) -> Array:
+    """As one product of two matrices. The weight's first axes are those that are summed over."""
+    left, right, out = re.split(",|->", pattern.replace("...", "wxyz"[: x.ndim - 1]))
+    inner = "".join(axis for axis in right if axis in left)
+    outer = "".join(axis for axis in left if axis not in right)
+    x, K = jnp.einsum(f"{left}->{outer}{inner}", x), math.prod(weight.shape[: len(inner)])
+    y = cpu_dot(x.reshape(-1, K), weight.reshape(K, -1)).reshape(*x.shape[: len(outer)], *weight.shape[len(inner) :])
+    return jnp.einsum(f"{outer}{right[len(inner) :]}->{out}", y)
+
+
+softmax = jax.custom_jvp(lambda scores: jax.nn.softmax(scores))  # its derivative needs only its result
+softmax.defjvps(lambda change, p, _: p * (change - (p * change).sum(-1, keepdims=True)))
+
+
+def cpu_attention(q: Array, k: Array, v: Array, segments: Array) -> Array:
+    """`dense_attention` for one block of queries after another, each with only the keys before it."""
+    T, G = q.shape[2], q.shape[1] // k.shape[1]
+    k, v, out = jnp.repeat(k, G, 1), jnp.repeat(v, G, 1), []
+    visible = jnp.tri(T, dtype=bool) & (segments[:, :, None] == segments[:, None, :])
+    for t in range(0, T, size := max(128, T // 4)):
+        scores = cpu_dot(q[:, :, t : t + size], k[:, :, : t + size].mT)
+        weights = softmax(scores + jnp.where(visible[:, None, t : t + size, : t + size], 0, -jnp.inf))
+        out.append(cpu_dot(weights.astype(v.dtype), v[:, :, : t + size]))
+    return jnp.concatenate(out, 2).astype(v.dtype)
+
+
 class CausalBlocks(splash.CausalMask):
     """Splash scans each block of a mask to see if it is full or empty: a minute at 131,072 tokens. One entry tells."""
 
@@ -338,6 +387,7 @@ class Layout:
     dtype: Any = jnp.float32
     attention: Attention = dense_attention
     remat: bool = False
+    one_cpu: bool = False  # products take the forms that XLA has fast CPU kernels for
     logits_at_once: int = 1 << 26  # on each device
 
     def size(self, *axes: str) -> int:
@@ -348,6 +398,9 @@ class Layout:
 
     def matmul(self, pattern: str, x: Array, weight: nnx.Param, **options: Any) -> Array:
         """FSDP: the weight is cast, then gathered along d for this one use."""
+        if self.one_cpu:
+            y = cpu_einsum(pattern, x, weight[...].astype(self.dtype))
+            return y.astype(options.get("preferred_element_type", self.dtype))
         whole = [None if axes == WIDTH else axes for axes in weight.get_metadata("split")]
         return jnp.einsum(pattern, x, self.split(weight[...].astype(self.dtype), *whole), **options)
 
@@ -545,8 +598,9 @@ class Program:
             mesh_utils.create_device_mesh(plan.mesh_shape, chips.devices(), allow_split_physical_axes=True), AXES
         )
         H, T = config.num_attention_heads, config.max_seq_length
-        attention = splash_attention(mesh, H, T) if plan.splash else dense_attention
-        self.layout = Layout(mesh, chips.dtype, attention, config.use_gradient_checkpointing)
+        one_cpu = mesh.size == 1 and not chips.tpu
+        attention = splash_attention(mesh, H, T) if plan.splash else cpu_attention if one_cpu else dense_attention
+        self.layout = Layout(mesh, chips.dtype, attention, config.use_gradient_checkpointing, one_cpu)
         self.matmul_precision = "highest" if chips.precision == "fp32" else None  # a TPU would round fp32 to bf16
         self.everywhere, self.by_row = NamedSharding(mesh, P()), NamedSharding(mesh, P(ROWS, "sequence"))
 

@@ -1,5 +1,6 @@
 """What a script says and how it ends: messages, errors, exit statuses, and keeping secrets out of all three."""
 
+import gc
 import os
 import re
 import signal
@@ -40,6 +41,11 @@ class Diverged(Stop):
 
     status = 3
     label = "diverged"
+
+    @classmethod
+    def at(cls, step: int, loss: float, grad_norm: float) -> "Diverged":
+        figures = f"loss {loss:.4g} and gradient norm {grad_norm:.4g}"
+        return cls(f"step {step} has {figures}, and was not applied; lower the learning rate")
 
 
 class Interrupted(Stop):
@@ -122,10 +128,18 @@ def leave(error: Stop) -> NoReturn:
 
 
 def launch(main: Callable[[], object]) -> None:
-    """Run a script's `main`, turning its ways to stop into one line on stderr and an exit status."""
+    """Run a script's `main`, turning its ways to stop into one line on stderr and an exit status.
+
+    The libraries' objects live to the end, and the garbage collector would spend a second or two on looking through
+    them. So a script turns it off for its imports; here it comes back on, for newer objects alone.
+    """
+    gc.freeze()
+    gc.enable()
     try:
         main()
     except Stop as error:
         leave(error)
     except KeyboardInterrupt:
         leave(Interrupted("stopped at once; a run's last checkpoint stands", signal.SIGINT))
+    finally:
+        gc.unfreeze() if "triton" in sys.modules else gc.freeze()  # Triton reports what is not collected at exit

@@ -17,6 +17,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -64,6 +65,30 @@ def pick_precision(flag: str, device: torch.device) -> str:
     if flag == "bf16" and device.type == "cpu" and not has_bf16:
         warn("--precision bf16 is emulated on this CPU, and far slower than fp32")
     return flag if flag != "auto" else "bf16" if has_bf16 else "fp32"
+
+
+def put(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """A plain copy to a GPU would first wait for all that the GPU has been given."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def use_onednn_for_fp32() -> bool:
+    """On AMD, MKL leaves AVX-512 unused, and oneDNN's fp32 products are twice as fast.
+
+    torch sends them there only with leave to round their inputs to bf16. oneDNN takes that leave on AMX units alone,
+    which these CPUs lack; a product that came out rounded all the same would send us back to MKL.
+    """
+    units, backend = torch.cpu.get_capabilities(), torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    if "AMD" not in str(units.get("cpu_name")) or not units.get("avx512_bf16") or units.get("amx_bf16"):
+        return False
+    backend.fp32_precision = "bf16"
+    x = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
+    if not (exact := torch.allclose((x @ x).double(), x.double() @ x.double(), rtol=0, atol=1e-3)):
+        backend.fp32_precision = "none"
+    return exact
 
 
 def missing_compiler(device: torch.device) -> str | None:
@@ -133,6 +158,7 @@ class Machine(World):
         torch.set_flush_denormal(True)  # Adam's moments of rare tokens decay into denormals, which CPUs crawl through
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+        self._onednn = self.device.type == "cpu" and use_onednn_for_fp32()
         if self.flags.deterministic:
             self._insist_on_determinism()
         if self.size > 1:
@@ -141,10 +167,14 @@ class Machine(World):
             self._channels = [dist.new_group(backend="gloo") for _ in ("loop", "background")]
         torch.manual_seed(self.flags.seed)
         say(f"device: {self.size} x {self.name}, {self.precision}, torch {torch.__version__}")
+        if self._onednn:
+            say("fast path: oneDNN's fp32 products, checked against fp64")
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         torch.set_flush_denormal(False)
+        if self._onednn:
+            torch.backends.mkldnn.matmul.fp32_precision = "none"  # type: ignore[attr-defined]
         if kind is torch.OutOfMemoryError:
             raise UserError(
                 f"{self.name} ran out of memory; lower the micro-batch or checkpoint activations (see --help)"
@@ -286,10 +316,7 @@ class LossScale:
                     self.state += torch.tensor([1, -1000, 0])
             return True
         if not math.isfinite(loss) or self.factor <= 1:
-            raise Diverged(
-                f"step {step} has loss {loss:.4g} and gradient norm {grad_norm:.4g}, and was not applied; "
-                "lower the learning rate"
-            )
+            raise Diverged.at(step, loss, grad_norm)
         self.state += torch.tensor([-1, -int(self.state[1]), 1])
         say(f"step {step} overflowed fp16 and is skipped; the loss scale is now {self.factor:g}")
         return False

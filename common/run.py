@@ -5,6 +5,7 @@ with Run(config, world, __file__, identity) as run:
     for step in run.steps():  # 1, 2, ...: the step about to be taken
         with run.clock():
             ...
+            run.watch(loss, grad_norm)  # or wait for the device here
         run.log(tokens=..., loss=..., lr=..., grad_norm=...)
         if run.validation_due():
             run.log_validation(val_loss=...)
@@ -34,6 +35,7 @@ from common.remote import Store, Unreachable
 from common.world import World
 
 SAVE_FAILED = 1000  # above every signal's number
+MOST_UNREAD = 1000  # steps that a run which logs seldom takes before it looks at their losses
 BRIEF_WAIT_S = 10  # for a store out of reach, where a run can do without it or must be gone soon
 
 
@@ -61,6 +63,8 @@ class Run:
         self.notes: dict[str, Any] = {}  # JSON that is saved with each checkpoint and comes back on a resume
         self.metrics: Metrics | None = None  # on rank 0
         self._signal = 0
+        self._unread: list[tuple[int, Any, Any]] = []  # step, loss and gradient norm
+        self._counted_to = 0.0  # the moment up to which `train_time_s` is right
         self._saved_step: int | None = None
         self._cleanup = ExitStack()
 
@@ -293,6 +297,7 @@ class Run:
         return self.flags.steps if self.flags.stop_at is None else min(self.flags.steps, self.flags.stop_at)
 
     def save(self) -> None:
+        self.catch_up()
         if self.state and self._saved_step != self.step:
             if self.metrics:
                 self.metrics.sync()  # a checkpoint's rows reach the disk before it does
@@ -303,10 +308,29 @@ class Run:
 
     @contextmanager
     def clock(self) -> Iterator[None]:
-        """Count what happens inside as training time. Wait for the device before leaving."""
-        start = time.perf_counter()
+        """Count what happens inside as training time. After `watch`, the clock runs on until the device is done."""
+        if not self._unread:
+            self._counted_to = time.perf_counter()
         yield
-        self.train_time_s += time.perf_counter() - start
+        self._count_time()
+
+    def _count_time(self) -> None:
+        then, self._counted_to = self._counted_to, time.perf_counter()
+        self.train_time_s += self._counted_to - then
+
+    def watch(self, loss: Any, grad_norm: Any) -> None:
+        """Note this step's figures, the same on all ranks, which the device may not have worked out yet."""
+        self._unread.append((self.step, loss, grad_norm))
+
+    def catch_up(self) -> None:
+        """Wait for the watched steps, and end the run if one was not finite. Logs, validations and saves do this."""
+        if self._unread:
+            self.world.synchronize()
+            for step, loss, grad_norm in self._unread:
+                if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+                    raise Diverged.at(step, float(loss), float(grad_norm))
+            self._unread.clear()
+            self._count_time()
 
     def due(self, every: int) -> bool:
         """Is this step a multiple of `every`, or the schedule's last?"""
@@ -314,15 +338,21 @@ class Run:
 
     def validation_due(self) -> bool:
         """Ask after each step, and once before the loop for step 0."""
-        return self.due(self.flags.val_every) and self.step != self._saved_step
+        if due := self.due(self.flags.val_every) and self.step != self._saved_step:
+            self.catch_up()
+        return due
 
     def log(self, tokens: int, **values: Any) -> None:
-        """Call at every step with its tokens over all ranks. Writes a training row when one is due."""
+        """Call at every step with its tokens over all ranks. When a row is due, it reads the values and writes it."""
         self.notes["tokens"] = self.notes.get("tokens", 0) + tokens
         since, then, counted = self._interval
         self._interval = since, then, counted + tokens
-        if not (self.metrics and (self.due(self.flags.log_every) or self.step == self.last_step)):
+        due = self.due(self.flags.log_every) or self.step == self.last_step
+        if due or len(self._unread) >= MOST_UNREAD:
+            self.catch_up()
+        if not (self.metrics and due):
             return
+        values = {name: value.item() if hasattr(value, "item") else value for name, value in values.items()}
         seconds = max(self.train_time_s - then, 1e-9)
         rate = (counted + tokens) / seconds
         row = {"step": self.step, **values, "tokens": self.notes["tokens"], "tokens_per_s": rate}

@@ -114,7 +114,7 @@ def load_weights(model: nn.Module, folder: Path) -> None:
 class TorchState:
     """A model, its optimizers, each rank's random generators, and any `extra` tensors that the loop updates in place.
 
-    A resume fills the live tensors, so an optimizer must allocate its state up front, as tensors (torch's Adam and
+    A resume fills the live tensors, so an optimizer must allocate its `state` up front, as tensors (torch's Adam and
     AdamW are seen to here), and on the ranks that update it only. `trained_only` leaves frozen parameters out.
     """
 
@@ -122,7 +122,7 @@ class TorchState:
         self,
         machine: Machine,
         model: nn.Module,
-        optimizers: Iterable[torch.optim.Optimizer] = (),
+        optimizers: Iterable[Any] = (),
         extra: Mapping[str, Tensor] | None = None,
         trained_only: bool = False,
     ) -> None:

@@ -32,6 +32,9 @@ class World:
         """Inside, wait for the other ranks for as long as an upload or a download may take."""
         return nullcontext()
 
+    def synchronize(self) -> None:
+        """Wait until this rank's device has done all that it was given."""
+
     def peak_memory_bytes(self) -> int | None:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 

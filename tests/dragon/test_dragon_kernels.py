@@ -85,10 +85,11 @@ def dense_attention(q, k, v, pos, window, softcap):
     return torch.einsum("bhtj,bjhv->bthv", logits.masked_fill(~visible[:, None], -torch.inf).softmax(-1), v)
 
 
-@pytest.mark.parametrize("softcap", [0, 1.5])
+@pytest.mark.parametrize(("softcap", "on_cpu"), [(0, True), (0, False), (1.5, True)])
 @pytest.mark.parametrize("segmented", [False, True])
 @pytest.mark.parametrize(("T", "window"), [(9, 2), (300, 129), (300, 130), (700, None)])
-def test_attention_matches_a_dense_softmax(T, window, segmented, softcap):
+def test_attention_matches_a_dense_softmax(T, window, segmented, softcap, on_cpu, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", on_cpu)  # else the plain path of an accelerator
     q, k, v = inputs = leaves((2, T, 4, 3), (2, T, 2, 3), (2, T, 1, 6))
     ctx = context(T, segmented, window)
     theirs = dense_attention(q, k, v, ctx.pos, window, softcap)

@@ -219,7 +219,8 @@ def test_a_branch_tries_another_warm_down_and_leaves_its_source_alone(go):
     trunk = go("trunk", "--save_every 4 --warmdown_iters 0")
     before = (trunk / "metrics.jsonl").read_bytes()
     branch = train(
-        "--resume_from trunk/checkpoints/step_00000004 --load_arg_from_config --warmdown_iters 4 --out_dir branch"
+        "--resume_from trunk/checkpoints/step_00000004 --load_arg_from_config --warmdown_iters 4 --out_dir branch "
+        "--device cpu --precision fp32"
     )
     assert curve(branch) == curve(go("direct", "--warmdown_iters 4"))[4:] != curve(trunk)[4:]
     assert (trunk / "metrics.jsonl").read_bytes() == before
@@ -284,6 +285,7 @@ def test_load_optim_false_forgets_the_moments_but_not_the_weights(go):
 def test_start_from_dir_keeps_the_weights_and_the_model_flags(go, text_file, tmp_path):
     source = go("source", "--layers_config g3 --moe --prores --patch_level_training")
     flags = f"--preset smoke --data {text_file} --sequence_length 16 --val_iterations 1 --log_every 1 --steps 4"
+    flags += " --device cpu --precision fp32"
     flags += " --start_from_dir source --second_order_optim snoo --second_order_interval 2 --second_order_lr 0"
     run = train(f"{flags} --out_dir run --stop_at 1")
     assert curve(run, "val_loss") == curve(source, "val_loss")[-1:]

@@ -74,11 +74,14 @@ def test_recomputation_gives_the_same_gradients(arch):
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_forward_pass_compiles_without_a_graph_break(arch):
-    model, ids = random_model(arch, torch.float32, n_layer=2), random_ids(20)
-    assert torch.equal(torch.compile(model, fullgraph=True, backend="eager")(ids, ids), model(ids, ids))
+    model, ids = random_model(arch, n_layer=2), random_ids(20)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert_same(compiled(ids, ids), model(ids, ids), list(model.parameters()))
 
 
-@pytest.mark.parametrize(("T", "M"), [(1, 4), (5, 32), (33, 32), (34, 32), (64, 1), (100, 29)])
+@pytest.mark.parametrize(
+    ("T", "M"), [(1, 4), (5, 32), (33, 32), (34, 32), (64, 1), (100, 29), (17, 32), (33, 16), (33, 17)]
+)
 def test_the_fft_convolution_equals_the_direct_one(T, M):
     u, taps = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, T, 3), (3, M)))
     direct = F.conv1d(F.pad(u.mT, (M - 1, 0)), taps.flip(1)[:, None], groups=3).mT
@@ -176,10 +179,19 @@ def test_speedruns_tables_skips_and_windows_are_their_formulas():
     assert_same(model(ids)[0], 15 * (rms(x) @ model.head.weight[:261].T / 15).tanh(), list(model.parameters()))
 
 
-@pytest.mark.parametrize("window", [None, 5])
-def test_fused_attention_equals_its_plain_twin(window):
-    qkv = [torch.randn(2, 30, 2, 8, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+@pytest.mark.parametrize("on_cpu", [True, False])
+@pytest.mark.parametrize(("T", "window"), [(1, None), (30, 5), (300, 128), (700, None), (700, 450)])
+def test_fast_attention_equals_its_plain_twin(T, window, on_cpu, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", on_cpu)  # else the path of an accelerator
+    qkv = [torch.randn(2, T, 2, 8, dtype=torch.float64, requires_grad=True) for _ in range(3)]
     assert_same(script.attend(*qkv, window), script.plain_attend(*qkv, window), qkv)
+
+
+def test_the_padded_head_of_an_accelerator_gives_the_same_logits(monkeypatch):
+    model, ids = random_model("gpt2"), random_ids(9)
+    expected = model(ids)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    assert_same(model(ids), expected, list(model.parameters()))
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -195,6 +207,7 @@ def test_flex_attention_equals_the_plain_twin_forward():
 def test_a_faulty_attention_kernel_is_replaced_and_said(arch, monkeypatch, capsys):
     model, ids = random_model(arch, torch.float32), random_ids(20)
     expected = model(ids)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, k, v, **_: q + k + v)
     model.use_fast_paths(Machine(script.Config(device="cpu", precision="fp32")), compiled=False)
     assert "using the plain path" in capsys.readouterr().err and (model(ids) - expected).abs().max() < 1e-3

@@ -108,6 +108,19 @@ def test_speedruns_rates_and_schedule():
         assert found == pytest.approx((0.02 * multiplier, 0.5 * multiplier, momentum, decay))
 
 
+def test_adamw_equals_that_of_torch():
+    torch.manual_seed(0)
+    ours, theirs = ([torch.nn.Parameter(torch.ones(n)) for n in (3, 5)] for _ in range(2))
+    settings = dict(lr=0.1, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.2)
+    optimizers = script.AdamW([dict(params=ours)], **settings), torch.optim.AdamW(theirs, foreach=False, **settings)
+    for step in range(5):
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = b.grad = None if step == len(a) else torch.randn_like(a)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_felas_schedule():
     model = random_model("fela", steps=1000)
     optimizers, groups = groups_by_name(model)

@@ -40,7 +40,8 @@ def assert_identical(run, other):
 def assert_close(run, other):
     """Rounding grows as training goes on: the promise is 1e-4 over ten steps."""
     assert curve(run)[:10] == pytest.approx(curve(other)[:10], abs=1e-4)
-    assert curve(run, "grad_norm")[:10] == pytest.approx(curve(other, "grad_norm")[:10], rel=1e-3)
+    # In fela the gap between the norms grows up to tenfold a step, in fp64 too.
+    assert curve(run, "grad_norm")[:5] == pytest.approx(curve(other, "grad_norm")[:5], rel=1e-4)
     assert curve(run) + curve(run, "val_loss") == pytest.approx(curve(other) + curve(other, "val_loss"), abs=1e-3)
 
 

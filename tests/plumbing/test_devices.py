@@ -62,3 +62,12 @@ def test_without_loss_scaling_a_bad_step_ends_the_run(loss, norm):
 def test_running_out_of_memory_is_one_line():
     with pytest.raises(UserError, match="lower the micro-batch"), Machine(RunFlags(device="cpu")):
         raise torch.OutOfMemoryError
+
+
+def test_fp32_products_are_not_rounded_whichever_library_does_them():
+    a, b = torch.randn(2, 3, 200, 200)
+    with Machine(RunFlags(device="cpu")):
+        products = a @ b.mT, a[0].T @ b[0]
+    expected = a.double() @ b.double().mT, a[0].double().T @ b[0].double()
+    torch.testing.assert_close(products, expected, rtol=0, atol=1e-3, check_dtype=False)
+    assert torch.get_float32_matmul_precision() == "highest"

@@ -156,3 +156,17 @@ def test_a_broken_tracker_never_stops_the_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("tensorboardX.SummaryWriter.add_scalar", lambda *arguments: 1 / 0)
     train(tmp_path, wandb=True, tensorboard=True)
     assert capsys.readouterr().err.count("the run goes on without it") == 2 and len(curve(tmp_path)) == 6
+
+
+def test_the_wait_for_watched_steps_counts_as_training_time(tmp_path, monkeypatch):
+    now, world = [0.0], World()
+    monkeypatch.setattr("common.run.time.perf_counter", lambda: now[0])
+    monkeypatch.setattr(world, "synchronize", lambda: now.insert(0, now[0] + 100))
+    with Run(Config(out_dir=str(tmp_path), steps=4, log_every=2), world, __file__, {}) as run:
+        run.resume(None)
+        for step in run.steps():
+            with run.clock():
+                run.watch(1.0, 1.0)
+            run.log(10, loss=1.0)
+            now[0] += 1000 if step % 2 == 0 else 1  # after a row the device is idle, and else it is at work
+    assert curve(tmp_path, "train_time_s") == [101, 202]

@@ -166,6 +166,7 @@ def test_splash_matches_dense_attention_with_document_masks(mesh):
     wanted = both_ways(oracle, *inputs)
     assert_close(both_ways(kernel, *inputs), wanted, 1e-5)
     assert_close(both_ways(script.dense_attention, *inputs), wanted, 1e-5)
+    assert_close(both_ways(script.cpu_attention, *inputs), wanted, 1e-5)
 
 
 def test_the_quick_causal_mask_gives_splash_the_same_tables():
