@@ -121,6 +121,25 @@ def train_peer(peer: str, argv: list[str], clock: Any) -> list[tuple[float, floa
     return [(end, sum(heard[i * n : (i + 1) * n])) for i, end in enumerate(ends)]
 
 
+def usage(argv: list[str], rate: float) -> str:
+    """This process's peak memory and, where the peak rate is known, the MFU of the encoder layers' matrices."""
+    import torch
+    import transformers
+
+    from common.devices import Machine
+
+    c, _, data = prepare(argv)
+    machine = Machine(c)
+    used = f"peak {(machine.peak_memory_bytes() or float('nan')) / 1e9:.2f} GB"  # unknown on MPS
+    if not machine.peak_flops:
+        return used
+    with torch.device("meta"):
+        weights = sum(
+            p.numel() for p in transformers.AutoModel.from_config(data.ears.shape).encoder.layers.parameters()
+        )
+    return f"{used}, MFU {6 * weights * 50 * rate / machine.peak_flops:.1%}"  # every family has 50 frames a second
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
@@ -135,7 +154,8 @@ def main() -> None:
         steps = train_ours(argv, clock) if own.contender == "ours" else train_peer(own.contender, argv, clock)
         if len(steps) < 2:
             raise UserError("the clips fill under two steps; raise --clips")
-        print(json.dumps(sum(seconds for _, seconds in steps[1:]) / (steps[-1][0] - steps[0][0])))
+        rate = sum(seconds for _, seconds in steps[1:]) / (steps[-1][0] - steps[0][0])
+        print(json.dumps([rate, usage(argv, rate)]))
         return
     rates = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -145,9 +165,9 @@ def main() -> None:
             done = subprocess.run([sys.executable, __file__, *argv, *extra], capture_output=True, text=True)
             if done.returncode:
                 raise UserError(f"{name} failed: {done.stderr[-2000:]}")
-            rates[name] = json.loads(done.stdout.splitlines()[-1])
+            rates[name], used = json.loads(done.stdout.splitlines()[-1])
             ratio = f"   ours is {rates['ours'] / rates[name]:.2f}x" * (name != "ours")
-            print(f"{name:6} {rates[name]:9.2f} audio s/s{ratio}", flush=True)
+            print(f"{name:6} {rates[name]:9.2f} audio s/s, {used}{ratio}", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import argparse
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -120,7 +121,10 @@ def measure(name: str, command: list[str], env: dict[str, str]) -> tuple[dict[st
         raise UserError("the first step is not timed; pass --steps 2 or more")
     rate = sum(row["targets"] for row in rows[1:]) / (rows[-1]["train_time_s"] - rows[0]["train_time_s"])
     peak = rows[-1].get("peak_memory_bytes") or float("nan")  # unknown on MPS
-    return dict(rate=rate, peak=peak, first=rows[0]["loss"], last=rows[-1]["loss"], steps=len(rows)), done.stdout
+    figures = dict(rate=rate, peak=peak, first=rows[0]["loss"], last=rows[-1]["loss"], steps=len(rows))
+    if "mfu" in rows[-1]:
+        figures["mfu"] = statistics.harmonic_mean([row["mfu"] for row in rows[1:]])
+    return figures, done.stdout
 
 
 def main(argv: list[str]) -> None:
@@ -150,6 +154,8 @@ def main(argv: list[str]) -> None:
         show(name, theirs := measure(name, [__file__, *argv, *settled], env | {"LORA_BENCH_PEER": peer})[0])
         speed, memory = ours["rate"] / theirs["rate"], ours["peak"] / theirs["peak"]
         ratios.append(f"against {name}: {speed:.2f}x the speed in {memory:.2f}x the memory")
+        if "mfu" in ours:  # both do the same model FLOPs
+            ratios[-1] += f", at an MFU of {ours['mfu']:.0%} to its {ours['mfu'] / speed:.0%}"
     print("", *ratios, sep="\n")
 
 

@@ -1,0 +1,71 @@
+"""What the speed benchmarks share: a contender in a process of its own, and its rate."""
+
+import itertools
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from common.console import UserError
+from common.metrics import Row, read_rows
+
+ROOT = Path(__file__).resolve().parent.parent
+QUIET = "--log_every 1 --val_every 0 --save_every 0"
+
+
+class Trained(NamedTuple):
+    rows: list[Row]  # of training
+    said: str
+    process_s: float
+
+    def median(self, key: str) -> float:
+        """Over the logged steps but the first, which allocates the memory."""
+        return statistics.median(row[key] for row in itertools.islice(self.rows, 1, None))
+
+
+def call(*words: object, env: dict[str, str] | None = None) -> tuple[str, float]:
+    """Run Python with these arguments. Returns what it printed, and its seconds from launch to exit."""
+    command, start = [sys.executable, *map(str, words)], time.perf_counter()
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | (env or {}))
+    if done.returncode:
+        last = done.stderr.strip().rpartition("\n")[2] or "it left no message, so memory may have run out"
+        raise UserError(f"{shlex.join(command[1:])} failed with status {done.returncode}: {last}")
+    return done.stdout, time.perf_counter() - start
+
+
+def train(line: str, *more: object, ranks: int = 1, env: dict[str, str] | None = None) -> Trained:
+    """`line` is a script with its flags. Its run folder is not kept."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1", f"--nproc_per_node={ranks}"]
+    with tempfile.TemporaryDirectory() as folder:
+        said, seconds = call(*torchrun * (ranks > 1), *shlex.split(line), *more, "--out_dir", folder, env=env)
+        return Trained([row for row in read_rows(Path(folder, "metrics.jsonl")) if "loss" in row], said, seconds)
+
+
+def random_tokens(folder: str, vocab_size: int, count: int, held_out: int) -> list[object]:
+    """The flags for shards of random ids. A step's time does not depend on what they say."""
+    for name, size in (("train", count), ("val", held_out)):
+        np.random.default_rng(size).integers(vocab_size, size=size + 1, dtype=np.uint16).tofile(f"{folder}/{name}.bin")
+    return ["--data", folder, "--vocab_size", vocab_size, "--token_dtype", "uint16"]
+
+
+def processor() -> str:
+    import torch
+
+    cpu = torch.cpu.get_capabilities()
+    units = "with" if has_bf16() else "without"
+    return f"{cpu.get('cpu_name')} {units} bf16 units, {torch.get_num_threads()} thread(s), torch {torch.__version__}"
+
+
+def has_bf16() -> bool:
+    import torch
+
+    from common.devices import pick_precision
+
+    return pick_precision("auto", torch.device("cpu")) == "bf16"
