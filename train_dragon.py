@@ -1238,14 +1238,15 @@ def blocks_forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor, span: int, un
 @opaque
 def blocks_backward(grad: Tensor, saved: list[Tensor], span: int, uneven: bool) -> list[Tensor]:
     q, k, v, first, *kept = saved
-    dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+    dq = torch.empty_like(q)
+    dk, dv = (torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in (k, v))  # long sums
     for queries, keys, keep in query_blocks(first, span, uneven):
         weights = kept.pop(0) if keep else block_weights(q, k, first, queries, keys)
         d_scores = torch._softmax_backward_data(grad[:, :, queries] @ v[:, :, keys].mT, weights, -1, q.dtype)
         dq[:, :, queries] = d_scores @ k[:, :, keys]
         dk[:, :, keys] += d_scores.mT @ q[:, :, queries]
         dv[:, :, keys] += weights.mT @ grad[:, :, queries]
-    return [dq, dk, dv]
+    return [dq, dk.to(k.dtype), dv.to(v.dtype)]
 
 
 class BlockAttention(torch.autograd.Function):
@@ -1740,8 +1741,10 @@ class KeyBlocks:
 
     def __init__(self, ctx: Context, size: int) -> None:
         self.of_key = (ctx.pos % size == 0).cumsum(1) - 1  # (B, T)
-        T = ctx.pos.size(1)  # each token may be a document, and to count them would be to wait for the device
-        n = torch.arange(T if ctx.segmented else -(-T // size), device=ctx.pos.device)
+        count = -(-ctx.pos.size(1) // size)
+        if ctx.segmented:  # a graph's shapes cannot depend on the documents, and each token may be one
+            count = ctx.pos.size(1) if torch.compiler.is_compiling() else int(self.of_key.max()) + 1
+        n = torch.arange(count, device=ctx.pos.device)
         self.members = (self.of_key[:, None, None] == n[:, None]) / size  # (B, 1, blocks, T)
         own, oldest = (x[:, None, :, None] for x in (self.of_key, self.of_key.gather(1, ctx.whole.first)))
         self.visible = (n >= oldest) & (n <= own)  # (B, 1, T, blocks)

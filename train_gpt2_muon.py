@@ -143,8 +143,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         log_every=20, val_every=200, val_tokens=1 << 20,
     ),
     "distance": SMALL | dict(
-        n_embd=128, n_layer=3, n_head=2, mlp_width=384, seq_len=128, total_batch=4096, steps=1000,
+        n_embd=128, n_layer=3, n_head=2, mlp_width=384, seq_len=128, total_batch=4096, steps=850,
         ngram_order=4, ngram_rows=32768, matrix_lr=0.01, emb_lr=0.1, head_lr=0.004,
+        softcap=0.0, normuon=False, cautious_decay=False, weight_decay=0.0, compile=True,
         log_every=20, val_every=250, val_tokens=1 << 20,
     ),
     "fineweb": dict(
@@ -411,14 +412,15 @@ def blocks_forward(q: Tensor, k: Tensor, v: Tensor, window: int) -> list[Tensor]
 
 @opaque
 def blocks_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, kept: list[Tensor], window: int) -> list[Tensor]:
-    dq, dk, dv, saved = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v), iter(kept)
+    dq, saved = torch.empty_like(q), iter(kept)
+    dk, dv = (torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in (k, v))  # long sums
     for queries, keys, keep in query_blocks(q.size(1), window):
         weights = next(saved) if keep else block_weights(q, k, queries, keys, window)
         d_scores = torch._softmax_backward_data(grad[:, queries] @ v[:, keys].mT, weights, -1, q.dtype)
         dq[:, queries] = d_scores @ k[:, keys]
         dk[:, keys] += d_scores.mT @ q[:, queries]
         dv[:, keys] += weights.mT @ grad[:, queries]
-    return [dq, dk, dv]
+    return [dq, dk.to(k.dtype), dv.to(v.dtype)]
 
 
 class BlockAttention(torch.autograd.Function):

@@ -116,7 +116,9 @@ def train_peer(peer: str, argv: list[str], clock: Any) -> list[tuple[float, floa
         bf16=machine.precision == "bf16", fp16=machine.precision == "fp16", use_cpu=machine.device.type == "cpu",
         disable_tqdm=True, seed=c.seed,
     )  # fmt: skip
-    transformers.Trainer(model, arguments, collate, records, processing_class=extractor, callbacks=[Clock()]).train()
+    trainer = transformers.Trainer(model, arguments, collate, records, processing_class=extractor, callbacks=[Clock()])
+    with machine:  # the processor is set up as for ours
+        trainer.train()
     n = c.batches_per_step
     return [(end, sum(heard[i * n : (i + 1) * n])) for i, end in enumerate(ends)]
 

@@ -97,9 +97,12 @@ def command(part: Part, folder: Path, rehearse: bool, memory_gb: float) -> list[
     return ["bench/peers.py", "--models", part, *size, *device]
 
 
-def finishes(words: list[object], seconds: float) -> str | None:
-    """Run Python with these arguments. Returns what went wrong, if anything did."""
-    process = subprocess.Popen([sys.executable, *map(str, words)], cwd=ROOT, start_new_session=True)
+def finishes(words: list[object], seconds: float, scratch: str) -> str | None:
+    """Run Python with these arguments and its temporary files in `scratch`. Returns what went wrong, if anything."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    env = dict(os.environ, TMPDIR=scratch, TORCHINDUCTOR_CACHE_DIR=cache_dir())  # compiled code is to outlast the run
+    process = subprocess.Popen([sys.executable, *map(str, words)], cwd=ROOT, env=env, start_new_session=True)
     try:
         return f"failed with status {status}" if (status := process.wait(seconds)) else None
     except subprocess.TimeoutExpired:
@@ -124,7 +127,7 @@ def main(config: Config) -> None:
         with tempfile.TemporaryDirectory() as folder:
             words = command(part, Path(folder), config.rehearse, memory_gb)
             share = SHARES[part] / sum(SHARES[later] for later in config.parts[i:])
-            if fault := finishes(words, max(0.0, deadline - time.monotonic()) * share):
+            if fault := finishes(words, max(0.0, deadline - time.monotonic()) * share, folder):
                 say(f"{part} {fault}")
                 faults[part] = fault
     if faults:

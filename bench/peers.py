@@ -110,7 +110,7 @@ def train_peer(c: Config, model: Model) -> None:
     net.to(machine.device).train()
     optimizer = torch.optim.AdamW(net.parameters(), 1e-4, fused=True)
     forward = torch.compile(net) if c.compile_peer else net
-    with Path(c.out_dir, "metrics.jsonl").open("w") as file:
+    with machine, Path(c.out_dir, "metrics.jsonl").open("w") as file:  # the processor is set up as for ours
         for step in range(1, c.steps + 1):
             start = time.perf_counter()
             for ids in torch.randint(V, (c.micro_steps, c.rows, T), device=machine.device):
@@ -128,20 +128,22 @@ def train_peer(c: Config, model: Model) -> None:
 
 def compare(c: Config, model: Model, peak_flops: float | None) -> None:
     found: dict[str, list[tuple[float, ...]]] = {"ours": [], "transformers": []}
+    medians: dict[str, list[float]] = {}
     (_, _, T, V), theirs = c.shape(model), f"bench/peers.py --peer_of {model}"
     for name in ("rows", "micro_steps", "steps", "device", "precision", "compile_peer", "tiny"):
         theirs += f" --{name} {getattr(c, name)}"
     with tempfile.TemporaryDirectory() as folder:
         data = harness.random_tokens(folder, V, c.steps * c.micro_steps * c.rows * T, T)
         for seed in range(c.seeds):
-            ours = harness.train(f"{our_line(c, model)} {harness.QUIET} --peak_tflops 1 --seed {seed}", *data)
-            for name, run in (("ours", ours), ("transformers", harness.train(theirs))):
+            ours: list[Any] = [f"{our_line(c, model)} {harness.QUIET} --peak_tflops 1 --seed {seed}", *data]
+            for name, words in (("ours", ours), ("transformers", [theirs])):
+                run = harness.train(*words)
                 peak = run.rows[-1].get("peak_memory_bytes") or float("nan")  # unknown on MPS
                 found[name].append((run.median("tokens_per_s"), run.median("mfu"), peak))
-    medians = {name: [*map(statistics.median, zip(*runs, strict=True))] for name, runs in found.items()}
-    for name, (rate, tflops, peak) in medians.items():
-        mfu = f"{1e12 * tflops / peak_flops:4.0%}" if peak_flops else "   -"
-        say(f"{f'{model}, {name}':24}{rate:10,.0f}  {tflops:7.3f}  {mfu}  {peak / 1e9:7.2f}")
+                rate, tflops, peak = medians[name] = [*map(statistics.median, zip(*found[name], strict=True))]
+                if seed == c.seeds - 1:  # at once, as the other contender may yet fail
+                    mfu = f"{1e12 * tflops / peak_flops:4.0%}" if peak_flops else "   -"
+                    say(f"{f'{model}, {name}':24}{rate:10,.0f}  {tflops:7.3f}  {mfu}  {peak / 1e9:7.2f}")
     speed, _, memory = (a / b for a, b in zip(*medians.values(), strict=True))
     say(f"{model}: {speed:.2f}x the tokens a second in {memory:.2f}x the memory")
 

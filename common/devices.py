@@ -264,6 +264,10 @@ class Machine(World):
             return False
         if self.device.type == "cpu":
             self._insist_on_determinism()  # else the threads add up embedding gradients in any order
+        from torch._functorch import config
+
+        # Else the backward pass is traced under the forward's autocast, and narrows what the forward keeps in fp32.
+        config.backward_pass_autocast = "off"
         say("compile: on; the first pass takes a while and is not counted as training time")
         return True
 

@@ -12,10 +12,11 @@ def test_the_gpu_benchmark_says_when_there_is_no_card():
     assert "--rehearse" in refusal("bench/gpu.py", env={"CUDA_VISIBLE_DEVICES": ""})
 
 
-def test_a_part_that_fails_or_overruns_is_named():
-    assert gpu.finishes(["-c", "pass"], 600) is None
-    assert gpu.finishes(["-c", "raise SystemExit(3)"], 600) == "failed with status 3"
-    assert gpu.finishes(["-c", "import time; time.sleep(600)"], 0.1).startswith("was stopped")
+def test_a_part_that_fails_or_overruns_is_named(tmp_path):
+    assert gpu.finishes(["-c", "import tempfile; tempfile.mkdtemp()"], 600, str(tmp_path)) is None
+    assert len(list(tmp_path.iterdir())) == 1  # so what a stopped part leaves is removed
+    assert gpu.finishes(["-c", "raise SystemExit(3)"], 600, str(tmp_path)) == "failed with status 3"
+    assert gpu.finishes(["-c", "import time; time.sleep(600)"], 0.1, str(tmp_path)).startswith("was stopped")
 
 
 @pytest.mark.slow

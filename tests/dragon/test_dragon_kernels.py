@@ -96,6 +96,22 @@ def test_attention_matches_a_dense_softmax(T, window, segmented, softcap, on_cpu
     assert_same(dragon.attend(q, k, v, ctx.local, 0.4, softcap), theirs, inputs)
 
 
+def test_a_key_keeps_the_small_gradients_of_far_queries_in_bf16():
+    T, grad = 2048, torch.ones(1, 2048, 1, 2)
+    grad[0, 0] = 1024  # bf16 steps by 8 there, and no later block adds half of that
+    q, k, v = (torch.zeros(1, T, 1, 2, dtype=torch.bfloat16, requires_grad=True) for _ in range(3))
+    dragon.attend(q, k, v, dragon.make_context(torch.zeros(1, T, dtype=torch.long)).whole, 1.0).backward(
+        grad.bfloat16()
+    )
+    assert v.grad[0, 0, 0, 0] == 1032  # 1023 + the sum of 1/t is 1031.2
+
+
+def test_documents_cost_the_sparse_layers_only_the_blocks_that_they_have():
+    ids = torch.zeros(1, 64, dtype=torch.long)
+    blocks = dragon.KeyBlocks(dragon.make_context(ids, torch.arange(64)[None] == 20), 16)
+    assert blocks.members.shape == (1, 1, 2 + 3, 64)
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize(("T", "window", "segmented"), [(100, 7, True), (700, 300, False), (640, None, True)])
 def test_flex_attention_gets_the_right_blocks_and_mask(T, window, segmented, monkeypatch):

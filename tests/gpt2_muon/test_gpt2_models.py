@@ -187,6 +187,14 @@ def test_fast_attention_equals_its_plain_twin(T, window, on_cpu, monkeypatch):
     assert_same(script.attend(*qkv, window), script.plain_attend(*qkv, window), qkv)
 
 
+def test_a_key_keeps_the_small_gradients_of_far_queries_in_bf16():
+    T, grad = 2048, torch.ones(1, 2048, 1, 2)
+    grad[0, 0] = 1024  # bf16 steps by 8 there, and no later block adds half of that
+    q, k, v = (torch.zeros(1, T, 1, 2, dtype=torch.bfloat16, requires_grad=True) for _ in range(3))
+    script.attend(q, k, v).backward(grad.bfloat16())
+    assert v.grad[0, 0, 0, 0] == 1032  # 1023 + the sum of 1/t is 1031.2
+
+
 def test_the_padded_head_of_an_accelerator_gives_the_same_logits(monkeypatch):
     model, ids = random_model("gpt2"), random_ids(9)
     expected = model(ids)

@@ -71,3 +71,18 @@ def test_fp32_products_are_not_rounded_whichever_library_does_them():
     expected = a.double() @ b.double().mT, a[0].double().T @ b[0].double()
     torch.testing.assert_close(products, expected, rtol=0, atol=1e-3, check_dtype=False)
     assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_what_a_compiled_forward_pass_keeps_in_fp32_stays_so_in_the_backward_pass(monkeypatch):
+    def exact_product(a, b):
+        with torch.autocast("cpu", enabled=False):
+            return a @ b
+
+    monkeypatch.setattr("torch._functorch.config.backward_pass_autocast", "same_as_forward")
+    monkeypatch.setattr("common.devices.missing_compiler", lambda _: None)
+    monkeypatch.setattr(Machine, "_insist_on_determinism", lambda _: None)
+    assert Machine(RunFlags(device="cpu", compile=True)).should_compile(0)
+    a, b = torch.randn(8, 8, requires_grad=True), torch.randn(8, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        total = torch.compile(exact_product, backend="aot_eager")(a, b).sum()
+    torch.testing.assert_close(torch.autograd.grad(total, a)[0], b.sum(1).expand(8, 8))
