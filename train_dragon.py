@@ -1205,7 +1205,7 @@ def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, reach: Reach, scale: float
     out = []
     for i in range(len(qs)):
         low = max(0, i * BLOCK + 1 - reach.span) // BLOCK
-        args = qs[i], firsts[i], low * BLOCK, *ks[low : i + 1], *vs[low : i + 1]
+        args: Any = qs[i], firsts[i], low * BLOCK, *ks[low : i + 1], *vs[low : i + 1]
         far = i - low > 3 and torch.is_grad_enabled()  # kept for the backward pass, long spans would add up to T x T
         out.append(checkpoint(one_block, *args, use_reentrant=False) if far else one_block(*args))
     return torch.cat(out, 2)
@@ -1869,8 +1869,9 @@ class DeltaNet(Mixer):
             angles = self.rotation(u, dt.mean(-1), ctx)
             q, k = rotate(q, angles), rotate(k, angles)
         log_alpha, beta = -self.A_log.exp() * dt, self.max_beta * wide(self.beta(u)).sigmoid()
-        inputs = q, k, v, log_alpha if self.per_channel else log_alpha.squeeze(-1), beta
-        return self.finish(delta_rule(*(repeat_heads(x, self.heads) for x in inputs), ctx), u)
+        log_alpha = log_alpha if self.per_channel else log_alpha.squeeze(-1)
+        q, k, v, log_alpha, beta = (repeat_heads(x, self.heads) for x in (q, k, v, log_alpha, beta))
+        return self.finish(delta_rule(q, k, v, log_alpha, beta, ctx), u)
 
 
 class Derf(nn.Module):

@@ -1,7 +1,7 @@
 """Pretrain a language model with Muon: the speedrun transformer, FELA (FNO + GLA) or GPT-2.
 
     python train_gpt2_muon.py --data my_texts/
-    torchrun --nproc_per_node=8 train_gpt2_muon.py --preset speedrun-124m --data fineweb10B
+    torchrun --nproc_per_node=8 train_gpt2_muon.py --preset fineweb --data fineweb10B
 
 On tiny Shakespeare, `--preset sprint` passes nanoGPT's CPU recipe (2.72 bits per byte) in seconds, and `--preset cpu`
 gets below 2.25 in about a minute. docs/gpt2_muon.md is the manual, and docs/islands.md that of training on machines
@@ -143,7 +143,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         log_every=20, val_every=200, val_tokens=1 << 20,
     ),
     "distance": SMALL | dict(
-        n_embd=128, n_layer=3, n_head=2, mlp_width=384, seq_len=128, total_batch=4096, steps=550,
+        n_embd=128, n_layer=3, n_head=2, mlp_width=384, seq_len=128, total_batch=4096, steps=700,
         ngram_order=4, ngram_rows=32768, matrix_lr=0.01, emb_lr=0.1, head_lr=0.004,
         softcap=0.0, normuon=False, cautious_decay=False, weight_decay=0.0,
         log_every=20, val_every=250, val_tokens=1 << 20,
