@@ -31,11 +31,15 @@ venv: .venv/installed
 	touch $@
 
 # A second environment with no torch and with the TPU compiler (Linux on x86-64). Tests that need it skip without it.
+# Some package indexes do not carry the compiler. The tests that need only the rest still run there.
 venv-tpu: .venv-tpu/installed
+	.venv-tpu/bin/pip install --quiet $(shell grep ^libtpu requirements-tpu.txt) || \
+		echo "warning: libtpu could not be installed, so the tests that compile for a TPU will be SKIPPED" >&2
 
 .venv-tpu/installed: requirements-tpu.txt
 	test -x .venv-tpu/bin/pip || $(PYTHON) -m venv .venv-tpu
-	.venv-tpu/bin/pip install --quiet --no-compile -r requirements-tpu.txt
+	grep -v '^libtpu' requirements-tpu.txt > .venv-tpu/requirements.txt
+	.venv-tpu/bin/pip install --quiet --no-compile -r .venv-tpu/requirements.txt
 	.venv-tpu/bin/python $(COMPILE) .venv-tpu/lib || true
 	touch $@
 

@@ -13,6 +13,9 @@ from support import ROOT, curve
 
 PYTHON = ROOT / ".venv-tpu/bin/python"
 pytestmark = pytest.mark.skipif(not PYTHON.exists() and not os.environ.get("CI"), reason="needs `make venv-tpu`")
+needs_compiler = pytest.mark.skipif(
+    not any(ROOT.glob(".venv-tpu/lib/*/site-packages/libtpu")), reason="`make venv-tpu` has not installed libtpu"
+)
 
 
 def python(*arguments, status=0, cwd=None):
@@ -35,6 +38,7 @@ def test_without_torch_the_defaults_train_on_real_text(tmp_path):
     assert curve(run)[-1] < curve(run, "val_loss")[0] - 0.5
 
 
+@needs_compiler
 def test_7b_compiles_for_a_v4_32_at_131072_tokens():
     done = python(ROOT / SCRIPT, "--dry_run", "--topology", "v4-32")
     assert "6,176,387,072 parameters" in done.stdout and "max_seq_length=131072" in done.stdout and not done.stderr
@@ -42,6 +46,7 @@ def test_7b_compiles_for_a_v4_32_at_131072_tokens():
     assert 10 < float(re.search(r"memory: ([\d.]+) GiB per device, of 30.75: it fits", done.stdout)[1]) < 30.75
 
 
+@needs_compiler
 def test_every_kind_of_chip_is_described():
     code = "from common.jax_devices import *\nfor name in 'v4-32 v5e-16 v5p-32 v6e-16'.split():\n"
     code += (
@@ -50,6 +55,7 @@ def test_every_kind_of_chip_is_described():
     assert python("-c", code, cwd=ROOT).stdout.split("\n")[:4] == ["16 275 30", "16 197 15", "16 459 95", "16 920 31"]
 
 
+@needs_compiler
 def test_creation_validation_and_checksums_compile_for_a_tpu_too():
     code = """
 from train_tpu_jax import *
@@ -63,6 +69,7 @@ with Pod(c, topology=c.topology) as pod:
 
 
 @pytest.mark.slow
+@needs_compiler
 def test_a_step_that_the_compiler_refuses_is_shown_a_layout_that_it_accepts():
     flags = "--preset smoke --no_use_reasoning_layer --max_seq_length 65536 --no_use_flash_attention --batch_size 2"
     done = python(ROOT / SCRIPT, "--dry_run", "--topology", "v5e-4", *flags.split(), status=2)
