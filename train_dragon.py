@@ -492,7 +492,7 @@ MICRO_BATCH_TOKENS = 16_384  # an estimate of what 80 GB hold at d_model 1024
 PRESETS: dict[str, dict[str, Any]] = {
     "smoke": dict(
         layers_config="lrd", d_model=64, head_dim=16, sequence_length=64, batch_size=8,
-        steps=60, val_every=30, val_iterations=8, compile=False, swa_window_size=32, slw_increment=8,
+        steps=20, val_every=20, val_iterations=8, compile=False, swa_window_size=32, slw_increment=8,
         mla_kv_rank=16, nsa_topk=4, nsa_block_size=8, nsa_window_size=16, dsa_topk=16, dsa_q_lora_rank=16,
         num_attention_heads_indexer=2, head_dim_indexer=8, mamba_d_state=16, mamba_headdim=16, mamba_mimo_dim=2,
         moe_routed_intermediate_size=64, moe_shared_intermediate_size=64, cosnet_rank=8, prores_warmup_iters=5,

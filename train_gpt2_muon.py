@@ -442,7 +442,8 @@ class BlockAttention(torch.autograd.Function):
 def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None = None, block_mask: Any = None) -> Tensor:
     """Each token attends to itself and the `window` tokens before it (None: all). All of shape (B, T, H, D)."""
     B, T, H, D = q.shape
-    if q.is_cpu and block_mask is None:
+    fused_wins = v.dtype == torch.float32 and window is None and T > KEPT_KEYS
+    if q.is_cpu and block_mask is None and not fused_wins:
         q, k, v = (x.to(v.dtype).transpose(1, 2).contiguous().flatten(0, 1) for x in (q / math.sqrt(D), k, v))
         return BlockAttention.apply(q, k, v, T if window is None else window).view(B, H, T, D).transpose(1, 2)
     q, k, v = (x.transpose(1, 2).to(v.dtype) for x in (q, k, v))  # (B, H, T, D)

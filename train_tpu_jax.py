@@ -484,7 +484,8 @@ class Llama(nnx.Module):
         table = on.split(self.embedding[...], "tensor", None)
         x = on.split(table[tokens].astype(on.dtype), *RESIDUAL)  # (B, T, d)
         for stack in filter(None, (self.blocks, self.reasoning)):
-            x = nnx.scan(body, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, stack)
+            unroll = on.one_cpu and not on.remat and stack.wq.shape[0] <= 8  # a loop copies what the backward needs
+            x = nnx.scan(body, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry, unroll=unroll)(x, stack)
         return self.norm(x)
 
     def logits(self, x: Array, on: Layout) -> Array:
@@ -915,6 +916,7 @@ def main(config: Config) -> Path | None:
         raise UserError("--out_dir is in a store already, and --remote mirrors a folder on a disk; keep one")
     joining = dict(coordinator=c.coordinator_address, processes=c.num_processes, process=c.process_id)
     with Pod(c, **joining, topology=c.topology, log_memory=c.log_memory_usage) as pod:  # type: ignore[arg-type]
+        pod.keep_compiled()
         if c.topology and not c.data:  # a question about memory alone
             if c.tokenizer:
                 c.choose(vocab_size=tokenizers.load(c.tokenizer).vocab_size)

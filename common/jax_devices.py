@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 from jax._src import cloud_tpu_init, distributed  # JAX has no public way to ask for either
 from jax.experimental import topologies
 
+from common.allocator import keep_freed_memory
 from common.console import UserError, reason, say
 from common.files import cache_dir
 from common.flags import RunFlags
@@ -121,6 +123,8 @@ class Pod(World):
         coordinator = self._joining[0]
         if not self.real_tpu:
             jax.config.update("jax_platforms", "cpu")
+        if not (self.real_tpu or self.topology):
+            keep_freed_memory(all_threads=True)  # XLA's own threads allocate each step's workspace
         if self.real_tpu or coordinator:
             jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM, which `Run` handles
             local = coordinator and coordinator.startswith(("127.", "localhost:", "[::1]"))
@@ -147,6 +151,13 @@ class Pod(World):
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.highest(0)  # process 0 serves the others, so it must not leave first
+
+    def keep_compiled(self) -> None:
+        """Let a later run on this CPU reuse what this one compiles. JAX_COMPILATION_CACHE_DIR does that anywhere."""
+        if self.size == 1 and not self.chips.tpu and jax.config.values["jax_compilation_cache_dir"] is None:
+            with suppress(UserError):  # a run can do without
+                jax.config.update("jax_compilation_cache_dir", str(cache_dir("xla")))
+                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
     def _find_chips(self) -> Chips:
         devices = slice_devices(self.topology) if self.topology else jax.devices()

@@ -19,6 +19,6 @@ RUNS += [f"--layers_config ww {flags}" for flags in ("--second_order_optim snoo"
 def test_it_learns(flags, tmp_path, no_plots):
     # Letter frequencies alone give 4.8 bits a byte on Tiny Shakespeare, and 4.7 on the built-in corpus.
     data = f"--data {SHAKESPEARE}" if SHAKESPEARE.exists() else ""
-    run = train(f"--preset smoke {data} --val_every 0 --out_dir {tmp_path} {flags}")
+    run = train(f"--preset smoke --steps 60 {data} --val_every 0 --out_dir {tmp_path} {flags}")
     print("bits per byte:", flags, curve(run, "val_bpb"))
     assert curve(run, "val_bpb")[-1] < (4.2 if data else 4.4)  # the built-in text is harder, and varies with Python

@@ -189,6 +189,11 @@ def test_fast_attention_equals_its_plain_twin(T, window, on_cpu, monkeypatch):
     assert_same(script.attend(*qkv, window), script.plain_attend(*qkv, window), qkv)
 
 
+def test_the_fused_attention_of_long_fp32_contexts_equals_the_plain_twin():
+    qkv = [torch.randn(1, 600, 2, 8, requires_grad=True) for _ in range(3)]
+    assert_same(script.attend(*qkv), script.plain_attend(*qkv), qkv, tolerance=1e-5)
+
+
 def test_a_key_keeps_the_small_gradients_of_far_queries_in_bf16():
     T, grad = 2048, torch.ones(1, 2048, 1, 2)
     grad[0, 0] = 1024  # bf16 steps by 8 there, and no later block adds half of that

@@ -247,6 +247,15 @@ def test_the_compiler_gets_the_same_program_at_any_depth():
     assert operations(2) == operations(64)
 
 
+def test_the_sharded_step_lowers_for_a_tpu_without_its_compiler(monkeypatch):
+    make = splash.make_splash_mha
+    monkeypatch.setattr(splash, "make_splash_mha", lambda mask, **given: make(mask, **given | {"interpret": False}))
+    ours = program(replace(SMALL, max_seq_length=256), (1, 2, 2, 2), use_splash=True, precision="bf16")
+    traced = jax.jit(ours.step).trace(ours.state_like, Batch(*[ours.ids_like] * 3), 0.0)
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert all(f"splash_mha_{kernel}" in text for kernel in ("fwd", "dq", "dkv")) and "tpu_custom_call" in text
+
+
 def optimize(c, grads):
     """Ten steps of the script's own update on a matrix and stacked gains."""
     ours = program(c)
