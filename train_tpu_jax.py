@@ -916,7 +916,6 @@ def main(config: Config) -> Path | None:
         raise UserError("--out_dir is in a store already, and --remote mirrors a folder on a disk; keep one")
     joining = dict(coordinator=c.coordinator_address, processes=c.num_processes, process=c.process_id)
     with Pod(c, **joining, topology=c.topology, log_memory=c.log_memory_usage) as pod:  # type: ignore[arg-type]
-        pod.keep_compiled()
         if c.topology and not c.data:  # a question about memory alone
             if c.tokenizer:
                 c.choose(vocab_size=tokenizers.load(c.tokenizer).vocab_size)

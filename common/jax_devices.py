@@ -6,7 +6,6 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -151,13 +150,6 @@ class Pod(World):
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.highest(0)  # process 0 serves the others, so it must not leave first
-
-    def keep_compiled(self) -> None:
-        """Let a later run on this CPU reuse what this one compiles. JAX_COMPILATION_CACHE_DIR does that anywhere."""
-        if self.size == 1 and not self.chips.tpu and jax.config.values["jax_compilation_cache_dir"] is None:
-            with suppress(UserError):  # a run can do without
-                jax.config.update("jax_compilation_cache_dir", str(cache_dir("xla")))
-                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
     def _find_chips(self) -> Chips:
         devices = slice_devices(self.topology) if self.topology else jax.devices()

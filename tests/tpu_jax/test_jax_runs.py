@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 import tensorstore
-from jax_support import SCRIPT, TINY, finish, hosts, signal_at, words
+from jax_support import TINY, finish, hosts, signal_at
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train_tpu_jax as script
@@ -21,7 +21,7 @@ from common.console import Diverged, UserError
 from common.mirror import Mirror
 from common.remote import Store
 from common.world import World
-from support import curve, launch, rows
+from support import curve, rows
 from train_tpu_jax import Config
 
 LONG = TINY | dict(steps=60, use_streaming=True, streaming_buffer_size=40, keep_every=10, save_every=10)
@@ -256,14 +256,6 @@ def test_bad_data_in_mid_stream_saves_the_steps_before_it(documents_file, tmp_pa
     flags |= dict(data=path, val_data=documents_file, stop_at=last["step"] + 2)
     here(**flags, out_dir=tmp_path / "on", resume_from_checkpoint=tmp_path / "run")
     assert curve(tmp_path / "on") == curve(here(**flags, out_dir=tmp_path / "whole"))[-2:]
-
-
-def test_a_second_run_reuses_what_the_first_compiled(text_file, tmp_path):
-    env = {"TRAINSHEET_CACHE": str(tmp_path), "JAX_NUM_CPU_DEVICES": "1", "JAX_LOG_COMPILES": "1"}
-    flags = words(**TINY | dict(steps=2, data=text_file))
-    logs = [launch(SCRIPT, *flags, "--out_dir", tmp_path / name, env=env).stderr for name in "ab"]
-    assert ["cache hit for 'jit_step'" in log for log in logs] == [False, True]
-    assert sums(tmp_path / "a", 2) == sums(tmp_path / "b", 2)
 
 
 def test_a_read_that_fails_once_demotes_nothing_and_only_unfinished_saves_are_swept(short, tmp_path, monkeypatch):
