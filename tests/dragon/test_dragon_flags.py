@@ -179,7 +179,7 @@ def test_a_model_flag_acts_or_is_named_in_a_warning(letter, capsys):
         ("--use_completed_p --completed_p_beta_scaling --base_batch_size 8", "beta below 0"),
         ("--patch_level_training --intra_doc_masking", "span two documents"),
         ("--patch_level_training --layers_stem_config 100", "no one token"),
-        ("--warmup_iters 40 --warmdown_iters 40", "exceed the 60 steps"),
+        ("--warmup_iters 40 --warmdown_iters 40", "exceed the 20 steps"),
         ("--slw_warmup_iters 100", "a fraction of the run"),
         ("--slw_warmup_iters 0.5 --complete_slw --slw_end 48", "multiple of --slw_end"),
         ("--d_model 0", "--d_model must be above 0"),

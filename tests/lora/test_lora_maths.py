@@ -36,7 +36,7 @@ LENGTHS = [37, 2, 19, 50, 8]
 
 def gradients(model, config, batch, step=1):
     loss = train_lora.backward(model, batch, step, config, Machine(config))
-    return loss, torch.cat([p.grad.flatten() for p in model.trained()])
+    return loss.item(), torch.cat([p.grad.flatten() for p in model.trained()])
 
 
 def peft_twin(ours, config, tmp_path):
