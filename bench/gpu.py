@@ -82,14 +82,16 @@ def asr_flags(folder: Path, tiny: bool) -> list[object]:
         rows.append({"audio_filepath": f"{i}.wav", "text": text})
     data = write_lines(folder / "clips.jsonl", rows)
     size = ["--batch_seconds", 30 if tiny else 150, "--batches_per_step", 1, "--clips", len(rows), "--no_compile"]
-    model = ["--model", folder / "encoder", "--tokenizer", "chars"]
+    model = ["--model", folder / "encoder", "--tokenizer", "char"]
     return ["--preset", "gpu", *model, "--data", data, *size, "--peers", "tuned"]
 
 
 def command(part: Part, folder: Path, rehearse: bool, memory_gb: float) -> list[object]:
     device = ["--device", "cpu" if rehearse else "cuda"]
     if part == "tests":
-        return ["-m", "pytest", "-q", "-m", "gpu", "-n", max(1, min(os.cpu_count() or 1, int(memory_gb / 4), 12))]
+        files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if b"mark.gpu" in path.read_bytes()]
+        workers = max(1, min(os.cpu_count() or 1, int(memory_gb / 4), 12))
+        return ["-m", "pytest", "-q", "--disable-warnings", "-m", "gpu", "-n", workers, *files]
     if part in ("lora", "asr"):
         return [f"bench/{part}.py", *(lora_flags if part == "lora" else asr_flags)(folder, rehearse), *device]
     rows = max(1, int(memory_gb / (10 if part == "dragon" else 4)))  # so that the peer fits too
@@ -116,6 +118,7 @@ def finishes(words: list[object], seconds: float, scratch: str) -> str | None:
 def main(config: Config) -> None:
     deadline, faults = time.monotonic() + 60 * config.minutes, {}
     config.require("minutes", lambda x: x > 0, "above 0")
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     import torch
 
     if not (config.rehearse or torch.cuda.is_available()):
