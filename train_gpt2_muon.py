@@ -134,8 +134,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         log_every=1, val_tokens=16384, sample_tokens=40,
     ),
     "sprint": SMALL | dict(
-        n_embd=64, n_layer=1, n_head=1, mlp_width=128, seq_len=32, total_batch=2048, steps=64,
-        ngram_order=5, ngram_rows=8192, value_embeds=False, softcap=0.0, matrix_lr=0.04, val_tokens=1 << 20,
+        n_embd=32, n_layer=1, n_head=1, mlp_width=64, seq_len=128, total_batch=3072, steps=72,
+        ngram_order=8, ngram_rows=8192, value_embeds=False, matrix_lr=0.08, head_lr=0.02,
+        softcap=0.0, normuon=False, cautious_decay=False, weight_decay=0.0, val_tokens=1 << 20,
     ),
     "cpu": SMALL | dict(
         n_embd=128, n_layer=2, n_head=4, mlp_width=384, seq_len=64, total_batch=2048, steps=480,
@@ -482,7 +483,8 @@ def check_attention(model: LanguageModel, machine: Machine) -> None:
 
 # ---- Model: the speedrun transformer ----
 
-HASH_FACTORS = (36313, 27191, 51647, 81929, 131071, 174763)  # for the token itself, the one before, ...
+# For the token itself, the one before, ...
+HASH_FACTORS = (36313, 27191, 51647, 81929, 131071, 174763, 224737, 287117, 350377, 414977, 479909, 545747)
 
 
 @opaque  # else each layer would work out every cosine again, for every head and sequence
