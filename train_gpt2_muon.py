@@ -134,8 +134,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         log_every=1, val_tokens=16384, sample_tokens=40,
     ),
     "sprint": SMALL | dict(
-        n_embd=32, n_layer=1, n_head=1, mlp_width=64, seq_len=128, total_batch=3072, steps=72,
-        ngram_order=8, ngram_rows=8192, value_embeds=False, matrix_lr=0.08, head_lr=0.02,
+        n_embd=32, n_layer=1, n_head=1, mlp_width=64, seq_len=128, total_batch=4096, steps=64,
+        ngram_order=8, ngram_rows=8192, value_embeds=False, matrix_lr=0.08, head_lr=0.012,
         softcap=0.0, normuon=False, cautious_decay=False, weight_decay=0.0, val_tokens=1 << 20,
     ),
     "cpu": SMALL | dict(

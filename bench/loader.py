@@ -35,7 +35,7 @@ class Config(flags.Flags):
     megabytes: tuple[int, ...] = (20, 2000)
     """The shards' sizes."""
     presets: tuple[str, ...] = ("cpu", "sprint")
-    """Of train_gpt2_muon.py. sprint has the shortest steps and the most rows, so it is the hardest on the loader."""
+    """Of train_gpt2_muon.py. sprint has the shortest steps, so it is the hardest on the loader."""
 
 
 def write_shard(path: Path, megabytes: int) -> None:

@@ -22,6 +22,7 @@ from support import ROOT, hub_model, launch
         (dict(preset="byte-125m"), 128_504_880),
         (dict(preset="gpt2-124m"), 124_439_808),
         (dict(preset="gpt2-small", arch="gpt2"), 124_439_808),
+        (dict(preset="sprint"), 1_863_683),
         (dict(preset="distance"), 13_238_329),
         (dict(preset="fineweb"), 586_989_780),
         (dict(preset="speedrun-124m"), 586_989_780),
