@@ -81,10 +81,13 @@ class Config(NodeFlags, CoordCheckFlags, TextFlags):
     """fela: length of the convolution filters; 0 is half of --seq_len, at most 256."""
     gla_chunk: int = 64
     """fela: chunk length of the plain GLA scan; it never changes the result. Typed, it turns fla-core's kernel off."""
+    attention: bool = True
+    """speedrun: without it a block is only its MLP, and all context comes from the n-gram tables."""
     value_embeds: bool = True
     """speedrun: add a learned vector per token to the values of every second layer."""
     ngram_order: int = 2
-    """speedrun: a hashed embedding table for each n-gram length from 2 to this. 2 is the bigram table; 1 is none."""
+    """speedrun: the longest n-grams with a hashed embedding table. Each further table has three quarters of the length
+    of the last, down to the bigrams. 1 is no table."""
     ngram_rows: int = 0
     """speedrun: rows of each such table; 0 is 5 x the vocabulary."""
     windows: bool = True
@@ -134,8 +137,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         log_every=1, val_tokens=16384, sample_tokens=40,
     ),
     "sprint": SMALL | dict(
-        n_embd=32, n_layer=1, n_head=1, mlp_width=64, seq_len=128, total_batch=4096, steps=64,
-        ngram_order=8, ngram_rows=8192, value_embeds=False, matrix_lr=0.08, head_lr=0.012,
+        n_embd=32, n_layer=1, n_head=1, mlp_width=64, seq_len=512, total_batch=8192, steps=84,
+        attention=False, ngram_order=12, ngram_rows=16384, value_embeds=False,
+        matrix_lr=0.04, emb_lr=0.15, head_lr=0.02,
         softcap=0.0, normuon=False, cautious_decay=False, weight_decay=0.0, val_tokens=1 << 20,
     ),
     "cpu": SMALL | dict(
@@ -171,7 +175,7 @@ ARCH_DEFAULTS: dict[str, dict[str, Any]] = {
 ARCH_SHAPE = {  # the flags that make one architecture's model what it is
     "fela": "fno_taps",
     "gpt2": "n_positions",
-    "speedrun": "value_embeds ngram_order ngram_rows windows softcap",
+    "speedrun": "attention value_embeds ngram_order ngram_rows windows softcap",
 }
 SHAPE = "arch n_embd n_layer n_head mlp_width vocab_size"
 TUNED = {"n_head", "mlp_width", "fno_taps", "matrix_lr", "emb_lr", "weight_decay", "lr_min_ratio"}  # to a preset's arch
@@ -298,7 +302,9 @@ def check_flags(c: Config, data: Corpus) -> None:
             c.idle(names + {"fela": " gla_chunk", "speedrun": " head_lr"}.get(arch, ""), f"with --arch {c.arch}")
     if c.arch == "speedrun" and c.ngram_order == 1:
         c.idle("ngram_rows", "with --ngram_order 1")
-    if c.arch == "speedrun" and (c.n_layer == 1 or c.seq_len <= 129):
+    if c.arch == "speedrun" and not c.attention:
+        c.idle("n_head value_embeds windows", "without --attention")
+    elif c.arch == "speedrun" and (c.n_layer == 1 or c.seq_len <= 129):
         c.idle("windows", "in one layer, or on a context that fits the window")
     if c.optimizer != "muon":
         c.idle("normuon cautious_decay", "without Muon")
@@ -333,8 +339,15 @@ def linear(n_in: int, n_out: int, *, std: float = 0.0, bound: float = 0.0, bias:
     return layer
 
 
+class Table(nn.Embedding):
+    def forward(self, ids: Tensor) -> Tensor:
+        if not ids.is_cpu or torch.compiler.is_compiling():
+            return super().forward(ids)
+        return self.weight.index_select(0, ids.flatten()).unflatten(0, ids.shape)  # its gradient takes half the time
+
+
 def table(rows: int, width: int, *, std: float = 0.0, bound: float = 0.0) -> nn.Embedding:
-    return nn.Embedding.from_pretrained(fill(torch.empty(rows, width), std, bound), freeze=False)
+    return Table.from_pretrained(fill(torch.empty(rows, width), std, bound), freeze=False)
 
 
 class LanguageModel(nn.Module):
@@ -500,13 +513,19 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return (x * cos + x.flip(-2) * sin).flatten(-2)
 
 
+def ngram_lengths(order: int) -> list[int]:
+    """2, 3, 4, 5, 7, 9, 12 for an order of 12. Long n-grams of neighbouring lengths would say much the same."""
+    return [*ngram_lengths(min(order - 1, round(0.75 * order))), order] if order > 1 else []
+
+
 def ngram_hashes(ids: Tensor, order: int, rows: int) -> list[Tensor]:
-    """For n = 2 to `order`, the table row of the n tokens that end at each position; the last row where fewer do."""
+    """For each length n, the table row of the n tokens that end at each position; the last row where fewer do."""
     t = torch.arange(ids.size(1), device=ids.device)
     mixed, hashes = HASH_FACTORS[0] * ids, []
     for back in range(1, order):
         mixed = mixed ^ (HASH_FACTORS[back] * ids.roll(back, 1))
-        hashes.append(torch.where(t < back, rows - 1, mixed % (rows - 1)))
+        if back + 1 in ngram_lengths(order):
+            hashes.append(torch.where(t < back, rows - 1, mixed % (rows - 1)))
     return hashes
 
 
@@ -536,12 +555,13 @@ class Attention(nn.Module):
 class SpeedrunBlock(nn.Module):
     def __init__(self, config: Config, window: int | None, value_rows: int) -> None:
         super().__init__()
-        self.attention = Attention(config, window, value_rows)
+        self.attention = Attention(config, window, value_rows) if config.attention else None
         self.up = linear(config.n_embd, config.mlp_width, bound=0.4 * math.sqrt(3 / config.n_embd))
         self.down = linear(config.mlp_width, config.n_embd)
 
     def forward(self, x: Tensor, ids: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x = x + self.attention(norm(x), ids, cos, sin)
+        if self.attention is not None:
+            x = x + self.attention(norm(x), ids, cos, sin)
         hidden = F.relu(self.up(norm(x)))
         return x + self.down(hidden * hidden)
 
@@ -554,7 +574,7 @@ class Speedrun(LanguageModel):
         self.windows = [window if config.windows and i % 4 != 3 and i != L - 1 else None for i in range(L)]
         self.embed = table(padded, d, std=0.8)
         self.ngrams = nn.ModuleList(
-            table(config.ngram_rows or 5 * self.vocab_size, d) for _ in range(1, config.ngram_order)
+            table(config.ngram_rows or 5 * self.vocab_size, d) for _ in ngram_lengths(config.ngram_order)
         )
         value_rows = [padded if config.value_embeds and (L - 1 - i) % 2 == 0 else 0 for i in range(L)]
         self.blocks = nn.ModuleList(SpeedrunBlock(config, self.windows[i], value_rows[i]) for i in range(L))
@@ -600,7 +620,7 @@ class Speedrun(LanguageModel):
 
     def mixing_flops(self) -> float:
         T = self.config.seq_len
-        reach = [min(window or T, T) for window in self.windows]
+        reach = [min(window or T, T) for window in self.windows if self.config.attention]
         return sum(4 * self.config.n_embd * w * (1 - w / (2 * T)) for w in reach)
 
 
@@ -981,6 +1001,8 @@ def build_optimizers(model: LanguageModel, machine: Machine) -> list[Optimizer]:
     if c.arch == "speedrun":
         recipes["table"] |= dict(betas=(0.8, 0.995), weight_decay=0.001)
         recipes["value_table"] = recipes["table"] | dict(lr=c.emb_lr * s / 2, weight_decay=0.01)
+        for i, n in enumerate(ngram_lengths(c.ngram_order)[1:], 1):  # a long n-gram is rare, so its gradient is noisy
+            recipes[f"ngrams.{i}"] = recipes["table"] | dict(lr=c.emb_lr * s * math.sqrt(2 / n), betas=(0.3, 0.995))
         # At first the gains only rescale a stream that is then normalised, so their gradient is rounding noise.
         # A tiny eps would blow that up to full steps, and the run would depend on the order of its sums.
         recipes["stream_gains"] = dict(lr=0.005, weight_decay=0.05, eps=1e-4)
@@ -990,7 +1012,7 @@ def build_optimizers(model: LanguageModel, machine: Machine) -> list[Optimizer]:
     for name, p in model.named_parameters():
         if not p.requires_grad:
             continue
-        if kind := next((word for word in name.split(".") if word in recipes), None):
+        if kind := next((kind for kind in recipes if f".{kind}." in f".{name}."), None):
             members[kind].append(p)
         elif id(p) in tables:
             members["table"].append(p)

@@ -50,7 +50,7 @@ CHANGES = {
         seed=1, total_batch=1024, n_embd=32, n_layer=3, n_head=4, mlp_width=96, seq_len=128, value_embeds=False,
         ngram_order=3, ngram_rows=99, windows=False, softcap=0.0, optimizer="adamw", matrix_lr=0.01, emb_lr=0.1,
         head_lr=0.02, weight_decay=0.0, lr_min_ratio=1.0, normuon=False, cautious_decay=False, grad_clip=0.01,
-        precision="bf16", vocab_size=300, max_data_tokens=9000, val_tokens=99, arch="gpt2",
+        precision="bf16", vocab_size=300, max_data_tokens=9000, val_tokens=99, arch="gpt2", attention=False,
     ),
     "fela": dict(fno_taps=4, weight_decay=0.0, emb_lr=0.1, lr_min_ratio=1.0, normuon=True, precision="bf16"),
     "gpt2": dict(n_positions=300, weight_decay=0.0, emb_lr=0.1, precision="bf16"),
@@ -72,6 +72,8 @@ def test_each_flag_changes_the_result(tmp_path, text_file, arch):
         (dict(arch="fela", softcap=3.0, head_lr=0.1, ngram_order=3), ["softcap", "head_lr", "ngram_order"]),
         (dict(optimizer="adamw", normuon=True, windows=False), ["normuon", "windows"]),
         (dict(token_dtype="int32", wandb_name="x", stop_at=99), ["token_dtype", "wandb_name", "stop_at"]),
+        (dict(attention=False, n_head=2, value_embeds=True, windows=True), ["n_head", "value_embeds", "windows"]),
+        (dict(arch="gpt2", attention=False), ["attention"]),
         (dict(arch="fela", gla_chunk=8), []),
     ],
 )

@@ -1,4 +1,6 @@
+import functools
 import math
+import operator
 
 import pytest
 import torch
@@ -22,7 +24,7 @@ from support import ROOT, hub_model, launch
         (dict(preset="byte-125m"), 128_504_880),
         (dict(preset="gpt2-124m"), 124_439_808),
         (dict(preset="gpt2-small", arch="gpt2"), 124_439_808),
-        (dict(preset="sprint"), 1_863_683),
+        (dict(preset="sprint"), 3_694_595),
         (dict(preset="distance"), 17_227_806),
         (dict(preset="fineweb"), 586_989_780),
         (dict(preset="speedrun-124m"), 586_989_780),
@@ -180,6 +182,24 @@ def test_speedruns_tables_skips_and_windows_are_their_formulas():
         x = x + torch.einsum("hts,shd->thd", (scores / 32**0.5).softmax(-1), v).flatten(1) @ a.out.weight.T
         x = x + (rms(x) @ block.up.weight.T).relu().square() @ block.down.weight.T
     assert_same(model(ids)[0], 15 * (rms(x) @ model.head.weight[:261].T / 15).tanh(), list(model.parameters()))
+
+
+@pytest.mark.parametrize(("order", "lengths"), [(1, []), (3, [2, 3]), (6, [2, 3, 4, 6]), (12, [2, 3, 4, 5, 7, 9, 12])])
+def test_without_attention_the_model_is_an_mlp_over_its_ngrams(order, lengths):
+    model = random_model("speedrun", attention=False, n_layer=1, ngram_order=order, ngram_rows=50, softcap=0.0)
+    rms = lambda x: x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt()  # noqa: E731
+    tokens, block = (ids := random_ids(30, B=1))[0].tolist(), model.blocks[0]
+
+    def row(t, n):
+        terms = (factor * tokens[t - back] for back, factor in enumerate(script.HASH_FACTORS[:n]))
+        return functools.reduce(operator.xor, terms) % 49 if t + 1 >= n else 49
+
+    x = (model.stream_gains + model.embed_gains) * rms(model.embed.weight[tokens])
+    for table, n in zip(model.ngrams, lengths, strict=True):
+        x = x + model.ngram_gains * table.weight[[row(t, n) for t in range(30)]]
+    x = x + (rms(x) @ block.up.weight.T).relu().square() @ block.down.weight.T
+    assert_same(model(ids)[0], rms(x) @ model.head.weight[:261].T, list(model.parameters()))
+    assert model.flops_per_token() == 6 * (2 * 64 * 256 + 64 * 261)
 
 
 @pytest.mark.parametrize("on_cpu", [True, False])

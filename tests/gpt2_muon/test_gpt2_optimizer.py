@@ -108,6 +108,13 @@ def test_speedruns_rates_and_schedule():
         assert found == pytest.approx((0.02 * multiplier, 0.5 * multiplier, momentum, decay))
 
 
+def test_longer_ngrams_learn_more_slowly_and_with_less_momentum():
+    _, groups = groups_by_name(random_model("speedrun", ngram_order=8, emb_lr=0.5, n_embd=48, n_head=2))
+    found = [groups[f"ngrams.{i}.weight"] for i in range(5)]
+    assert [group["lr"] for group in found] == pytest.approx([2 * math.sqrt(2 / n) for n in (2, 3, 4, 6, 8)])
+    assert [group["betas"][0] for group in found] == [0.8, 0.3, 0.3, 0.3, 0.3]
+
+
 def test_adamw_equals_that_of_torch():
     torch.manual_seed(0)
     ours, theirs = ([torch.nn.Parameter(torch.ones(n)) for n in (3, 5)] for _ in range(2))
