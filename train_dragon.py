@@ -934,6 +934,14 @@ def unit_length(x: Tensor, length: float = 1.0) -> Tensor:
     return unit_rms(x, 1e-6 / x.size(-1), length * x.size(-1) ** -0.5)
 
 
+def with_gain(x: Tensor, gain: Tensor) -> Tensor:
+    """x * gain. Code compiled for a CPU would sum the gain's gradient down whole columns, which defeats the cache."""
+    rows = x.numel() // gain.numel()
+    if not (x.is_cpu and torch.compiler.is_compiling()) or rows % 16:
+        return x * gain
+    return (x.reshape(-1, 16, *gain.shape) * gain.expand(rows // 16, 1, *gain.shape)).view(x.shape)
+
+
 class RMSNorm(nn.Module):
     def __init__(self, cfg: Config, *shape: int, qk: bool = False) -> None:
         super().__init__()
@@ -941,7 +949,7 @@ class RMSNorm(nn.Module):
         self.gain = parameter(*shape, init=1 - self.offset, qk=qk)
 
     def forward(self, x: Tensor) -> Tensor:
-        return unit_rms(x, self.eps) * (self.gain + self.offset)
+        return with_gain(unit_rms(x, self.eps), self.gain + self.offset)
 
 
 class SeeDNorm(nn.Module):
@@ -1034,6 +1042,23 @@ def shift(x: Tensor, pos: Tensor, by: int = 1) -> Tensor:
     return x.roll(by, 1).masked_fill((pos < by).view(*pos.shape, *[1] * (x.ndim - 2)), 0) if by else x
 
 
+@opaque
+def laid_out(x: Tensor) -> list[Tensor]:
+    return [x.clone(memory_format=torch.contiguous_format)]
+
+
+class Contiguous(torch.autograd.Function):
+    """A copy that the compiler must make. It drops `.contiguous()`, and would gather the taps again for each token."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return laid_out(x)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
 class DepthwiseConv(torch.autograd.Function):
     """The sum of shift(x, by) * taps[by], added up in place. Uncompiled, the plain sum is several times slower."""
 
@@ -1048,12 +1073,11 @@ class DepthwiseConv(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, taps, pos = ctx.saved_tensors
-        grad_x, product = grad * taps[0], grad * x
-        grad_taps = [product.sum((0, 1))]
+        grad_x, grad_taps = grad * taps[0], [(grad * x).sum((0, 1))]
         for by in range(1, len(taps)):
             later = grad[:, by:] if pos is None else grad[:, by:] * (pos[:, by:, None] >= by)
             grad_x[:, :-by].addcmul_(later, taps[by])
-            grad_taps.append(torch.mul(later, x[:, :-by], out=product[:, by:]).sum((0, 1)))
+            grad_taps.append((later * x[:, :-by]).sum((0, 1)))
         return grad_x, torch.stack(grad_taps), None
 
 
@@ -1074,7 +1098,8 @@ class Conv(nn.Module):
             past, weight = past.unflatten(2, (-1, group)), self.weight.unflatten(0, (-1, group))
             y = torch.einsum("btgik,goik->btgo", past, weight).flatten(2)
         elif torch.compiler.is_compiling():
-            now, *past_terms = (shift(flat, ctx.pos, by) * self.weight[:, 0, -1 - by] for by in range(taps))
+            newest_first = Contiguous.apply(self.weight[:, 0].T.flip(0))
+            now, *past_terms = (with_gain(shift(flat, ctx.pos, by), newest_first[by]) for by in range(taps))
             y = sum(past_terms, now)
         else:
             newest_first = self.weight[:, 0].T.flip(0).contiguous()
@@ -1349,25 +1374,24 @@ def in_spans(scan: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor, pos: T
 def delta_rule_plain(
     q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, beta: Tensor, pos: Tensor, state: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    T, per_channel = q.size(1), log_alpha.ndim == 4
-    size = min(T, 16 if per_channel else CHUNK)
+    (B, T, H, K), per_channel = q.shape, log_alpha.ndim == 4
+    size = min(T, 16 if per_channel else CHUNK if K > CHUNK // 2 else CHUNK // 2)
     between, from_start, to_end = chunk_decays(log_alpha if per_channel else log_alpha[..., None], pos, size)
     q, k, v, beta = (to_chunks(x, size) for x in (q, k, v, beta[..., None]))  # (N, B, H, C, ...)
     if per_channel:
         qk, kk = (torch.stack([q, k], -2) @ (between * k[..., None, :, :]).mT).unbind(-2)
     else:
         qk, kk = q @ k.mT * between.squeeze(-1), k @ k.mT * between.squeeze(-1)  # (N, B, H, C, C)
-    # A token's correction beta_t (v_t - M'^T k_t) depends on the earlier ones': a unit triangular system. Solved, the
-    # corrections are U - W M, so a whole chunk takes the state M to carried @ M + written.
+    # A token's correction beta_t (v_t - M'^T k_t) depends on the earlier ones': a unit triangular system. Its solution
+    # turns the errors of the state at the chunk's start into the corrections.
     solve = torch.linalg.solve_triangular(beta * kk, beta.squeeze(-1).diag_embed(), upper=False, unitriangular=True)
-    U, W, k_end = solve @ v, solve @ (k * from_start), (k * to_end).mT
-    carried = from_start[..., -1, :].expand_as(k[..., 0, :]).diag_embed() - k_end @ W  # (N, B, H, K, K)
-    written = k_end @ U  # (N, B, H, K, V)
-    states = [v.new_zeros(written.shape[1:]).flatten(0, 1) if state is None else state]
-    for carry, write in zip(carried.flatten(1, 2), written.flatten(1, 2), strict=True):
-        states.append(torch.baddbmm(write, carry, states[-1]))
-    reads = (q * from_start).sub_(qk @ W)
-    return from_chunks((qk @ U).add_(reads @ torch.stack(states[:-1]).view_as(written)), T), states[-1]
+    chunks = q * from_start, k * from_start, v, qk, solve, (k * to_end).mT, from_start[..., -1:, :].mT
+    state, outs = v.new_zeros(B * H, K, v.size(-1)) if state is None else state, []
+    for q_n, k_n, v_n, qk_n, solve_n, k_end, keep in zip(*(x.flatten(1, 2) for x in chunks), strict=True):
+        corrections = solve_n @ torch.baddbmm(v_n, k_n, state, alpha=-1)  # (B * H, C, V)
+        outs.append(torch.bmm(qk_n, corrections).baddbmm_(q_n, state))
+        state = (keep * state).baddbmm_(k_end, corrections)
+    return from_chunks(torch.stack(outs).view_as(v), T), state
 
 
 def linear_scan_plain(

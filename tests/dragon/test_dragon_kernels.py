@@ -32,9 +32,9 @@ def leaves(*shapes):
 
 @pytest.mark.parametrize("segmented", [False, True])
 @pytest.mark.parametrize("per_channel", [False, True])
-@pytest.mark.parametrize(("T", "decay"), [(3, 1), (128, 0.02), (150, 0.3), (70, 60)])
-def test_delta_rule_matches_the_recurrence(T, decay, per_channel, segmented):
-    q, k, v, g, beta = inputs = leaves(*[(2, T, 3, n) for n in (4, 4, 6)], (2, T, 3, 4)[: 3 + per_channel], (2, T, 3))
+@pytest.mark.parametrize(("T", "K", "decay"), [(3, 4, 1), (128, 4, 0.02), (150, 40, 0.3), (70, 4, 60)])
+def test_delta_rule_matches_the_recurrence(T, K, decay, per_channel, segmented):
+    q, k, v, g, beta = inputs = leaves(*[(2, T, 3, n) for n in (K, K, 6)], (2, T, 3, K)[: 3 + per_channel], (2, T, 3))
     args, ctx = (q, F.normalize(k, dim=-1), v, -decay * g.abs(), 2 * beta.sigmoid()), context(T, segmented)
     assert_same(dragon.delta_rule(*args, ctx), delta_loop(*args, ctx.pos), inputs)
 
@@ -173,6 +173,16 @@ def test_handwritten_backward_passes_match_autograd(T):
     assert_same(conv(x, taps, None), causal_conv(x, weight), inputs)
     pos = (torch.arange(T) % 7).expand(2, T)
     assert_same(conv(x, taps, pos), torch.cat([causal_conv(part, weight) for part in x.split(7, 1)], 1), inputs)
+
+
+@pytest.mark.parametrize("T", [24, 25])
+def test_compiled_gains_and_taps_have_their_formulas_gradients(T):
+    x, gain, weight = leaves((2, T, 3, 4), (3, 4), (12, 1, 4))
+    conv, ctx = dragon.Conv(12), context(T, False)
+    conv.weight = torch.nn.Parameter(weight)
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda: dragon.with_gain(conv(x, ctx), gain), fullgraph=True, backend="aot_eager")
+    assert_same(compiled(), causal_conv(x.flatten(2), conv.weight).view_as(x) * gain, [x, gain, conv.weight])
 
 
 def test_grouped_matmul_matches_a_loop_with_an_idle_expert():
