@@ -48,6 +48,8 @@ class Config(TextFlags, flags.RunFlags):
         "wandb_run_name": "wandb_name",
     }
     # -- Run
+    compile: bool | None = None
+    """JAX always compiles. On a CPU, false does so in haste, for a quick start and slower steps. smoke: false."""
     preset: Literal["smoke", "cpu", "125m", "7b", "13b", "70b", "175b", "600b"] | None = None
     """A set of defaults, which replace those shown here; typed flags win. Default: cpu on a CPU; on a TPU 7b, or 125m
     without --data."""
@@ -168,7 +170,8 @@ SIZES = {
     "600b": (18432, 128, 128, 16, 73728, 3, 73728),
 }
 RECIPES: dict[str, dict[str, Any]] = {
-    "smoke": dict(max_seq_length=128, global_batch_size=8, learning_rate=3e-3, steps=20, log_every=1, val_tokens=4096),
+    "smoke": dict(max_seq_length=128, global_batch_size=8, learning_rate=3e-3, steps=20, log_every=1, val_tokens=4096)
+    | dict(compile=False),
     "cpu": dict(max_seq_length=64, global_batch_size=16, learning_rate=5e-3, steps=1000, log_every=20, val_every=250)
     | dict(val_tokens=131_072, adam_beta2=0.99, rope_scaling_factor=1.0, use_gradient_checkpointing=False),
     "125m": dict(max_seq_length=2048, learning_rate=6e-4, log_every=10),
@@ -196,7 +199,7 @@ from common import schedules
 from common.batches import IGNORE, validation_batches
 from common.console import warn
 from common.jax_checkpoints import JaxState, named_by
-from common.jax_devices import Chips, Pod, on_tpu, refused_bytes
+from common.jax_devices import Chips, Pod, hasty_options, on_tpu, refused_bytes
 from common.jax_feed import Batch, Feed, Markers, Source, Windows
 from common.jax_run import PodRun, bucket_url
 from common.run import show_flags
@@ -269,8 +272,8 @@ def resolve(config: Config) -> Config:
 def warn_of_idle_flags(c: Config) -> None:
     c.check_run_flags()
     c.idle("deterministic", "here: TPUs and CPUs always give the same bits")
-    if c.compile is False:
-        c.idle("compile", "here: JAX always compiles the step")
+    if c.compile is False and (c.topology or on_tpu(c.device)):
+        c.idle("compile", "on a TPU: the step is always compiled in full")
     if c.topology:
         c.idle("device", "with --topology")
     if c.optimizer == "lion":
@@ -603,6 +606,7 @@ class Program:
         attention = splash_attention(mesh, H, T) if plan.splash else cpu_attention if one_cpu else dense_attention
         self.layout = Layout(mesh, chips.dtype, attention, config.use_gradient_checkpointing, one_cpu)
         self.matmul_precision = "highest" if chips.precision == "fp32" else None  # a TPU would round fp32 to bf16
+        self.options = hasty_options() if config.compile is False and not chips.tpu else None
         self.everywhere, self.by_row = NamedSharding(mesh, P()), NamedSharding(mesh, P(ROWS, "sequence"))
 
         def sharding(weight: nnx.Variable) -> NamedSharding:
@@ -652,17 +656,17 @@ class Program:
         step = jax.jit(self.step, donate_argnums=0, out_shardings=(self.shardings, self.everywhere))
         lr = jax.ShapeDtypeStruct((), jnp.float32, sharding=self.everywhere)
         with jax.default_matmul_precision(self.matmul_precision):
-            return step.lower(self.state_like, Batch(*[self.ids_like] * 3), lr).compile()
+            return step.lower(self.state_like, Batch(*[self.ids_like] * 3), lr).compile(self.options)
 
     def compile_losses(self) -> Any:
         ids = jax.ShapeDtypeStruct(self.ids_like.shape[1:], jnp.int32, sharding=self.by_row)
         losses = jax.jit(self.losses, out_shardings=self.everywhere)
         with jax.default_matmul_precision(self.matmul_precision):
-            return losses.lower(self.state_like["params"], Batch(*[ids] * 3)).compile()
+            return losses.lower(self.state_like["params"], Batch(*[ids] * 3)).compile(self.options)
 
     def compile_create(self) -> Any:
         """It runs once, and on a CPU optimising its random generators would take longer than all else."""
-        options: Any = None if self.chips.tpu else {"xla_backend_optimization_level": 0}
+        options = None if self.chips.tpu else hasty_options()
         return jax.jit(self.create, out_shardings=self.shardings).lower().compile(options)
 
 

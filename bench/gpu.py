@@ -12,7 +12,6 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-import json
 import os
 import signal
 import subprocess
@@ -27,6 +26,7 @@ import numpy as np
 from bench.harness import ROOT
 from common import flags
 from common.console import Stop, UserError, launch, say
+from data.speech import write_lines
 
 Part = Literal["tests", "gpt2", "lora", "asr", "speedrun", "dragon"]
 SHARES: dict[Part, int] = {"tests": 5, "gpt2": 3, "lora": 2, "asr": 2, "speedrun": 3, "dragon": 5}
@@ -40,11 +40,6 @@ class Config(flags.Flags):
     """For all parts together. What one leaves over goes to the later ones."""
     rehearse: bool = False
     """On the CPU and at toy sizes, to try the benchmark itself."""
-
-
-def write_lines(path: Path, rows: list[dict[str, object]]) -> Path:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 def lora_flags(folder: Path, tiny: bool) -> list[object]:
@@ -61,7 +56,7 @@ def lora_flags(folder: Path, tiny: bool) -> list[object]:
     draw = np.random.default_rng(0)
     examples = [draw.integers(V, size=n).tolist() for n in draw.integers(64, T, 200)]
     rows = [{"input_ids": ids, "labels": [-100] * (len(ids) // 2) + ids[len(ids) // 2 :]} for ids in examples]
-    data = write_lines(folder / "examples.jsonl", rows)
+    write_lines(data := folder / "examples.jsonl", rows)
     size = ["--batch_size", 8, "--seq_len", T, "--steps", 3 if tiny else 12, "--no_compile"]
     return ["--preset", "gpu", "--model", folder / "llama", "--data", data, *size, "--peers", "padded"]
 
@@ -80,7 +75,7 @@ def asr_flags(folder: Path, tiny: bool) -> list[object]:
         (folder / f"{i}.wav").write_bytes(audio.wav_bytes(draw.uniform(-0.3, 0.3, seconds * audio.RATE)))
         text = " ".join("".join(draw.choice(list("abcdefgh"), 5)) for _ in range(2 * seconds))
         rows.append({"audio_filepath": f"{i}.wav", "text": text})
-    data = write_lines(folder / "clips.jsonl", rows)
+    write_lines(data := folder / "clips.jsonl", rows)
     size = ["--batch_seconds", 30 if tiny else 150, "--batches_per_step", 1, "--clips", len(rows), "--no_compile"]
     model = ["--model", folder / "encoder", "--tokenizer", "char"]
     return ["--preset", "gpu", *model, "--data", data, *size, "--peers", "tuned"]

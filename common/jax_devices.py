@@ -1,5 +1,6 @@
 """The hardware under a JAX script: the hosts of a pod, their chips, and TPU slices that are only compiled for."""
 
+import functools
 import importlib.util
 import itertools
 import json
@@ -54,6 +55,17 @@ def slice_devices(name: str) -> list[Any]:
     whole_chips = dict(chip_config_name="megacore", chips_per_host_bounds=(2, 2, 1), num_slices=1)
     options = whole_chips if name.startswith("v4") else {}
     return list(topologies.get_topology_desc(SLICES[name][1], "tpu", **options).devices)
+
+
+@functools.cache
+def hasty_options() -> dict[str, Any]:
+    """XLA's options to compile for a CPU in a third of the time, to code of about half the speed."""
+    options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(lambda: None).lower().compile(options)
+    except jax.errors.JaxRuntimeError:  # XLA drops its options without notice
+        options = {}
+    return options | {"xla_backend_optimization_level": 0}
 
 
 def refused_bytes(error: Exception) -> float | None:

@@ -125,13 +125,25 @@ def test_a_model_that_cannot_fit_is_told_where_it_would():
 
 
 def test_flags_that_cannot_act_are_named(text_file, tmp_path, capsys):
-    idle = dict(compile=False, deterministic=True, adam_epsilon=1e-6, streaming_buffer_size=5, wandb_entity="e")
+    idle = dict(deterministic=True, adam_epsilon=1e-6, streaming_buffer_size=5, wandb_entity="e")
     idle |= dict(reasoning_intermediate_size=64)
     given = dict(preset="smoke", optimizer="lion", use_reasoning_layer=False, data=text_file, dry_run=True)
     script.main(Config(**given, **idle, out_dir=str(tmp_path / "run")))
     printed = capsys.readouterr()
     assert set(re.findall(r"warning: --(\w+)", printed.err)) == set(idle)
     assert "parameters" in printed.out and "GiB per device" in printed.out and not (tmp_path / "run").exists()
+
+
+def test_a_tpu_is_never_compiled_for_in_haste(capsys):
+    script.warn_of_idle_flags(resolve(Config(compile=False, topology="v4-32", dry_run=True)))
+    assert "--compile" in capsys.readouterr().err
+
+
+def test_haste_survives_an_xla_that_has_dropped_its_option(monkeypatch):
+    assert "xla_cpu_use_fusion_emitters" in jax_devices.hasty_options()
+    lowered = script.jax.stages.Lowered
+    monkeypatch.setattr(lowered, "compile", lambda self, _, real=lowered.compile: real(self, {"xla_dropped": False}))
+    assert jax_devices.hasty_options.__wrapped__() == {"xla_backend_optimization_level": 0}
 
 
 def test_slice_names_count_their_chips():

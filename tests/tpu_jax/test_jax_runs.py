@@ -338,3 +338,11 @@ def test_the_mirror_makes_up_for_checkpoints_that_do_not_load(short, tmp_path, c
     late.close()
     here(**flags, out_dir=tmp_path / "new", remote=late.url)
     assert "after step 4" in capsys.readouterr().out and sums(tmp_path / "new", 6) == sums(whole, 6)
+
+
+def test_hasty_and_optimised_code_train_alike(tmp_path, text_file, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")  # which makes all other tests hasty
+    for name in ("true", "false"):
+        with hosts(tmp_path, 1, **TINY, data=text_file, compile=name, out_dir=tmp_path / name) as processes:
+            finish(processes)
+    assert curve(tmp_path / "false") == pytest.approx(curve(tmp_path / "true"), abs=1e-4)
