@@ -137,9 +137,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         log_every=1, val_tokens=16384, sample_tokens=40,
     ),
     "sprint": SMALL | dict(
-        n_embd=32, n_layer=1, n_head=1, mlp_width=64, seq_len=512, total_batch=8192, steps=84,
+        n_embd=32, n_layer=1, n_head=1, mlp_width=32, seq_len=512, total_batch=8192, steps=80,
         attention=False, ngram_order=12, ngram_rows=16384, value_embeds=False,
-        matrix_lr=0.04, emb_lr=0.15, head_lr=0.02,
+        matrix_lr=0.04, emb_lr=0.15, head_lr=0.02, grad_clip=0.0,
         softcap=0.0, normuon=False, cautious_decay=False, weight_decay=0.0, val_tokens=1 << 20,
     ),
     "cpu": SMALL | dict(

@@ -47,8 +47,8 @@ class Config(flags.Flags):
     """Four layers each, and one period of five of Dragon's default pattern, on a vocabulary of 256."""
     precisions: tuple[Literal["fp32", "bf16"], ...] = ()
     """Default: fp32, and bf16 where there are units for it."""
-    steps: int = 5
-    """Of each run. The first is not timed."""
+    steps: int = 8
+    """Of each run. The median counts, as the first three or so are slowed by a heap that still grows."""
     seeds: int = 1
     """Repeat everything with so many seeds, and report medians."""
 

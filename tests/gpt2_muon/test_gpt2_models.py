@@ -24,7 +24,7 @@ from support import ROOT, hub_model, launch
         (dict(preset="byte-125m"), 128_504_880),
         (dict(preset="gpt2-124m"), 124_439_808),
         (dict(preset="gpt2-small", arch="gpt2"), 124_439_808),
-        (dict(preset="sprint"), 3_694_595),
+        (dict(preset="sprint"), 3_692_547),
         (dict(preset="distance"), 17_227_806),
         (dict(preset="fineweb"), 586_989_780),
         (dict(preset="speedrun-124m"), 586_989_780),
