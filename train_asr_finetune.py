@@ -161,7 +161,7 @@ class Config(flags.RunFlags):
 
 TINY = "tiny-random"
 PRESETS: dict[str, dict[str, Any]] = {
-    "smoke": dict(model=TINY, steps=20, batch_seconds=6.0, batches_per_step=2, lr=3e-3, new_lr_mult=3.0, log_every=1)
+    "smoke": dict(model=TINY, steps=20, batch_seconds=3.0, batches_per_step=2, lr=3e-3, new_lr_mult=3.0, log_every=1)
     | dict(audio_previews=2),
     "cpu": dict(model="facebook/wav2vec2-base-960h", steps=300, batch_seconds=5.0, batches_per_step=1, lr=1e-4)
     | dict(warmup_frac=0.07, speed_perturb=0.15, augment=False, save_every=100),

@@ -958,7 +958,8 @@ def main(config: Config) -> Path | None:
         with run:
             if data.tokenizer and pod.rank == 0:
                 data.tokenizer.save(run.dir / "tokenizer")
-            state = JaxState(program.state_like, Feed(source, markers, program.ids_like, pod), identity, pod)
+            feed = Feed(source, markers, program.ids_like, pod)
+            state = JaxState(program.state_like, feed, identity, pod, program.options)
             run.load(state, other)
             train(c, run, program, step, state, data)
         return run.dir

@@ -51,7 +51,9 @@ class JaxState:
     `like` is that tree as shapes with shardings. `arrays` is None until a checkpoint or the script fills it.
     """
 
-    def __init__(self, like: Any, feed: Feed, identity: dict[str, Any], world: World) -> None:
+    def __init__(
+        self, like: Any, feed: Feed, identity: dict[str, Any], world: World, xla_options: dict[str, Any] | None = None
+    ) -> None:
         self.like, self.feed, self.identity, self.world = like, feed, identity, world
         self.arrays: Any = None
         self.shapes = {name: f"{x.dtype}{list(x.shape)}" for name, x in by_name(like).items()}
@@ -60,7 +62,7 @@ class JaxState:
         on_cpu = everywhere.mesh.devices.flat[0].platform == "cpu"
         options = {"xla_disable_hlo_passes": "tree_reduction_rewriter"} if on_cpu else None
         summed = jax.jit(lambda tree: jax.tree.map(_bit_sum, tree), out_shardings=everywhere, compiler_options=options)
-        self._bit_sums = summed.lower(like).compile()
+        self._bit_sums = summed.lower(like).compile(xla_options)
 
     def sums(self, arrays: Any) -> dict[str, int]:
         return {name: int(total) for name, total in by_name(jax.device_get(self._bit_sums(arrays))).items()}

@@ -104,7 +104,7 @@ def test_the_command_learns_scores_uploads_and_transcribes(tmp_path, hub):
     flags = (
         "--preset smoke --steps 90 --batches-per-step 1 --no-augment --lr 5e-3 --val_every 15 --keep_last 1 --lm train"
     )
-    flags += " --hub-repo me/voice --hub-path v1 --trackio voices"
+    flags += " --batch_seconds 6 --hub-repo me/voice --hub-path v1 --trackio voices"
     done = launch("train_asr_finetune.py", *flags.split(), "--val_data", val, other, "--out_dir", run, env=env)
 
     wers, last, found = curve(run, "val_wer"), rows(run, "val_wer")[-1], read_lines(run / "hypotheses.jsonl")
