@@ -48,8 +48,6 @@ class Config(TextFlags, flags.RunFlags):
         "wandb_run_name": "wandb_name",
     }
     # -- Run
-    compile: bool | None = None
-    """JAX always compiles. On a CPU, false does so in haste, for a quick start and slower steps. smoke: false."""
     preset: Literal["smoke", "cpu", "125m", "7b", "13b", "70b", "175b", "600b"] | None = None
     """A set of defaults, which replace those shown here; typed flags win. Default: cpu on a CPU; on a TPU 7b, or 125m
     without --data."""
@@ -130,7 +128,7 @@ class Config(TextFlags, flags.RunFlags):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Of the matmuls and the residual stream; the state stays fp32. auto: bf16 on a TPU, else fp32. fp16 is refused."""
     compile: bool | None = None
-    """The step is always compiled."""
+    """JAX always compiles. On a CPU, false does so in haste, for a quick start and slower steps. smoke: false."""
     deterministic: bool = False
     """TPUs and CPUs always give the same bits."""
     parallelism_type: Literal["data", "tensor"] | None = None
