@@ -189,7 +189,7 @@ import numpy as np
 import optax
 from flax import nnx
 from jax import Array, NamedSharding, P
-from jax.experimental import mesh_utils
+from jax.experimental import layout, mesh_utils
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import Mesh
 
@@ -304,20 +304,23 @@ def dense_attention(q: Array, k: Array, v: Array, segments: Array) -> Array:
 
 @jax.custom_vjp
 def cpu_dot(a: Array, b: Array) -> Array:
-    """a @ b in fp32. XLA's fast CPU kernels take neither a bf16 result nor a transposed left side, which are just what
-    its own derivative asks for.
+    """a @ b in fp32. XLA's fast CPU kernels take neither a bf16 result nor a transposed side, which are just what its
+    own derivative asks for.
     """
     return jnp.matmul(a, b, preferred_element_type=jnp.float32)
 
 
+def by_rows(x: Array) -> Array:
+    """Stored row by row. Else XLA folds a transposition into the product that follows."""
+    return layout.with_layout_constraint(x, layout.Layout(tuple(range(x.ndim))))
+
+
 def cpu_dot_backward(inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
-    (a, b), apart = inputs, jax.lax.optimization_barrier  # else the transposition is folded into the product
+    a, b = inputs
     grad = grad.astype(a.dtype)
-    if a.shape[-1] <= b.shape[-1]:  # transpose the smaller one
-        d_b = cpu_dot(apart(apart(a).mT), grad)
-    else:
-        d_b = apart(cpu_dot(apart(apart(grad).mT), a)).mT
-    return cpu_dot(grad, b.mT).astype(a.dtype), d_b.astype(b.dtype)
+    a_is_smaller = a.shape[-1] <= b.shape[-1]  # than the gradient, and so the cheaper to transpose
+    d_b = cpu_dot(by_rows(a.mT), grad) if a_is_smaller else by_rows(cpu_dot(by_rows(grad.mT), a)).mT
+    return cpu_dot(grad, by_rows(b.mT)).astype(a.dtype), d_b.astype(b.dtype)
 
 
 cpu_dot.defvjp(lambda a, b: (cpu_dot(a, b), (a, b)), cpu_dot_backward)
@@ -339,13 +342,14 @@ softmax.defjvps(lambda change, p, _: p * (change - (p * change).sum(-1, keepdims
 
 def cpu_attention(q: Array, k: Array, v: Array, segments: Array) -> Array:
     """`dense_attention` for one block of queries after another, each with only the keys before it."""
-    T, G = q.shape[2], q.shape[1] // k.shape[1]
-    k, v, out = jnp.repeat(k, G, 1), jnp.repeat(v, G, 1), []
+    (B, H, T, h), K, out = q.shape, k.shape[1], []
     visible = jnp.tri(T, dtype=bool) & (segments[:, :, None] == segments[:, None, :])
-    for t in range(0, T, size := max(128, T // 4)):
-        scores = cpu_dot(q[:, :, t : t + size], k[:, :, : t + size].mT)
-        weights = softmax(scores + jnp.where(visible[:, None, t : t + size, : t + size], 0, -jnp.inf))
-        out.append(cpu_dot(weights.astype(v.dtype), v[:, :, : t + size]))
+    starts = list(range(0, T, max(128, T // 4)))
+    for t, queries in zip(starts, jnp.split(q, starts[1:], 2), strict=True):
+        end = t + queries.shape[2]
+        scores = cpu_dot(queries.reshape(B, K, -1, h), by_rows(k[:, :, :end].mT))  # a group's heads are further rows
+        mask = jnp.tile(jnp.where(visible[:, None, t:end, :end], 0, -jnp.inf), (H // K, 1))
+        out.append(cpu_dot(softmax(scores + mask).astype(v.dtype), v[:, :, :end]).reshape(queries.shape))
     return jnp.concatenate(out, 2).astype(v.dtype)
 
 
@@ -423,11 +427,12 @@ class Norm(nnx.Module):
         return (self.gain[...] * wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-5)).astype(x.dtype)
 
 
-def rope_turns(T: int, h: int, scale: float) -> tuple[Array, Array]:
+def rope_turns(T: int, h: int, scale: float, as_constants: bool = False) -> tuple[Array, Array]:
     """The cosine and sine of scale * p * 10000^(-2j/h) for each position p and pair j."""
+    xp: Any = np if as_constants else jnp  # a CPU would work them out again for every head and sequence
     rates = (scale * 10000.0 ** (-np.arange(0, h, 2) / h)).astype(np.float32)
-    angles = jnp.arange(T, dtype=jnp.float32)[:, None] * rates  # (T, h/2)
-    return jnp.cos(angles), jnp.sin(angles)
+    angles = xp.arange(T, dtype=np.float32)[:, None] * rates  # (T, h/2)
+    return xp.cos(angles), xp.sin(angles)
 
 
 def rope(x: Array, cos: Array, sin: Array) -> Array:
@@ -476,7 +481,7 @@ class Llama(nnx.Module):
         self.norm = Norm(d)
 
     def features(self, tokens: Array, segments: Array, on: Layout) -> Array:
-        turns = rope_turns(tokens.shape[1], self.blocks.wq.shape[-1], self.rope_scale)
+        turns = rope_turns(tokens.shape[1], self.blocks.wq.shape[-1], self.rope_scale, on.one_cpu)
 
         def layer(x: Array, block: Block) -> Array:
             return block(x, segments, turns, on)

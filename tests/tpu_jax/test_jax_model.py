@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from dataclasses import dataclass, replace
 
 import jax
@@ -225,6 +226,14 @@ def test_bf16_stays_near_fp32_and_keeps_an_fp32_state():
     (found, state), wanted = short_run((1, 1, 1, 1), precision="bf16"), short_run((1, 1, 1, 1))[0]
     assert 1e-5 < np.abs(found / wanted - 1).max() < 0.05
     assert {x.dtype.name for x in jax.tree.leaves(state) if x.ndim} == {"float32"}
+
+
+def test_no_product_on_a_cpu_reads_a_transposed_side():
+    """XLA runs such a product slowly, and in fp32 whatever its inputs."""
+    text = program(SMALL).compile_step().as_text()
+    products = re.findall(r"\[([\d,]+)\]\S* dot\(.*lhs_contracting_dims=\{(\d)\}.*rhs_contracting_dims=\{(\d)\}", text)
+    summed = {(int(left) - shape.count(","), int(right) - shape.count(",")) for shape, left, right in products}
+    assert len(products) > 30 and summed == {(0, -1)}  # the left's last axis, and the right's last but one
 
 
 def test_weights_are_created_in_shards_and_alike_on_every_mesh():
