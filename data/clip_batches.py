@@ -22,6 +22,7 @@ from common.console import UserError, warn
 POOL = 10_000  # clips that are sorted together
 MAX_PADDING = 0.09  # of any batch
 PATIENCE_S = 10
+GRACE_S = 5  # for workers to leave
 
 
 class Batch(NamedTuple):
@@ -135,10 +136,16 @@ class Workers:
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Jobs under way may finish, since the pool waits for ever for the rest of a result that was cut short. And
+        the pool must be gone before Python exits, whose own clean-up races with it. A stalled worker holds up neither.
+        """
         if self.count:
+            closing = threading.Thread(target=self._pool.shutdown, kwargs={"cancel_futures": True}, daemon=True)
+            closing.start()
+            closing.join(GRACE_S)
             for end in self._lifeline:
                 os.close(end)
-            self._pool.shutdown(wait=False)
+            closing.join(GRACE_S)
 
     def _await(self, job: Any, future: Future[Any]) -> Any:
         for limit in [PATIENCE_S, self.timeout_s - PATIENCE_S] if self.timeout_s > PATIENCE_S else [self.timeout_s]:

@@ -430,9 +430,23 @@ def test_workers_keep_the_order_and_explain_a_stall_or_a_death(capsys, monkeypat
         with pytest.raises(UserError, match="worker died"):
             list(workers.map(["die"]))
     monkeypatch.setattr(clip_batches, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(clip_batches, "GRACE_S", 0.2)
     with Workers(work, 1, 0.2, str) as workers, pytest.raises(UserError, match=r"stall did not arrive.*--data_timeout"):
         list(workers.map(["stall"]))
     assert "waiting for stall" in capsys.readouterr().err
+
+
+def test_workers_with_results_under_way_leave_nothing_to_hang_or_fail_at_exit():
+    program = """if True:
+        import threading
+        from data.clip_batches import Workers
+        for _ in range(10):
+            with Workers(bytes, 2, 60, str) as workers:
+                next(workers.map([1] + [1 << 23] * 9))
+            print(threading.active_count(), end="", flush=True)
+    """
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert (done.stdout, done.stderr, done.returncode) == ("1" * 10, "", 0)
 
 
 def test_workers_outlast_a_signal_to_the_group_but_not_their_parent():
