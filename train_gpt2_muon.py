@@ -148,7 +148,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         log_every=20, val_every=200, val_tokens=1 << 20,
     ),
     "distance": SMALL | dict(
-        n_embd=128, n_layer=2, n_head=2, mlp_width=384, seq_len=128, total_batch=4096, steps=560,
+        n_embd=128, n_layer=1, n_head=2, mlp_width=384, seq_len=128, total_batch=4096, steps=560,
         ngram_order=5, ngram_rows=32768, matrix_lr=0.01, emb_lr=0.1, head_lr=0.004,
         softcap=0.0, normuon=False, cautious_decay=False, weight_decay=0.0,
         log_every=20, val_every=250, val_tokens=1 << 20,

@@ -25,7 +25,7 @@ from support import ROOT, hub_model, launch
         (dict(preset="gpt2-124m"), 124_439_808),
         (dict(preset="gpt2-small", arch="gpt2"), 124_439_808),
         (dict(preset="sprint"), 3_692_547),
-        (dict(preset="distance"), 17_227_806),
+        (dict(preset="distance"), 17_063_963),
         (dict(preset="fineweb"), 586_989_780),
         (dict(preset="speedrun-124m"), 586_989_780),
         (dict(preset="speedrun-124m", value_embeds=False, ngram_order=1), 162_201_624),
