@@ -15,7 +15,7 @@ from common.batches import IGNORE
 from common.console import UserError, say
 from common.files import cache_dir, digest, file_digest, read_json, write_json
 from common.shards import Shard, Tokens, has_shard_header, open_shard
-from data import builtin, documents, sources, writer
+from data import alphabet, builtin, documents, sources, writer
 from data import tokenizer as tokenizers
 from data.files import MARKS, File, compression, is_url, suffix
 from data.flags import SourceFlags, TextFlags
@@ -26,6 +26,8 @@ from data.writer import Input
 BUILTIN_PASSES = 4
 MAX_HELD_OUT = 10_485_760
 GPT2_VOCABULARY, LLAMA3_VOCABULARY = 50257, 128256
+SMALL_VOCABULARY = 512
+ALPHABET_IF_LARGE = "alphabet if large"  # a default tokenizer: bytes, unless the text's alphabet has more ids than that
 
 
 @dataclass
@@ -136,9 +138,13 @@ def find_inputs(flags: SourceFlags) -> tuple[list[Input], list[Input], dict[str,
 
 
 def settle_tokenizer(
-    typed: str | None, default: str, inputs: Sequence[Input], made_with: dict[str, str]
-) -> tuple[Tokenizer | None, int | None]:
-    """The one tokenizer of all the data; or None, with the vocabulary's size if a meta.pkl gives it."""
+    typed: str | None, default: str, inputs: Sequence[Input], made_with: dict[str, str],
+    train: Sequence[Input] = (), limit: int | None = None,
+) -> tuple[Tokenizer | None, int | None]:  # fmt: skip
+    """The one tokenizer of all the data; or None, with the vocabulary's size if a meta.pkl gives it.
+
+    An alphabet comes from `train`, the inputs to train on, of which at most `limit` tokens will be read.
+    """
     claims = {owner: tokenizers.load(name) for owner, name in made_with.items()}
     size = None
     shards = {entry.file.url.rpartition("/")[0]: entry.file for entry in reversed(inputs) if entry.kind == "shard"}
@@ -148,7 +154,10 @@ def settle_tokenizer(
         elif (folder / "meta.pkl").exists():
             meta = tokenizers.from_meta(folder / "meta.pkl")
             size, claims = (meta, claims) if isinstance(meta, int) else (size, claims | {str(folder): meta})
-    if typed:
+    if typed == "alphabet":
+        if not any(claim.kind == "alphabet" for claim in claims.values()):  # else the shards' or the model's is meant
+            claims["--tokenizer"] = alphabet.find(train or inputs, limit)
+    elif typed:
         claims["--tokenizer"] = tokenizers.load(typed)
     for (a, first), (b, second) in itertools.pairwise(claims.items()):
         if first.identity != second.identity:
@@ -159,7 +168,10 @@ def settle_tokenizer(
     if claims:
         return next(iter(claims.values())), None
     if all(entry.kind == "text" for entry in inputs):
-        return tokenizers.load(default), None
+        if default != ALPHABET_IF_LARGE:
+            return tokenizers.load(default), None
+        found = alphabet.find(train or inputs, limit)
+        return (found if found.vocab_size > SMALL_VOCABULARY else tokenizers.Bytes()), None
     if text := next((entry for entry in inputs if entry.kind == "text"), None):
         raise UserError(f"{text.file.url} is text, among ids whose tokenizer is unknown; name that with --tokenizer")
     return None, size
@@ -213,7 +225,9 @@ def load(
             writer.check_prepared(folder, whole=True)
     default_tokenizer = default_tokenizer if flags.data else "bytes"
     made_with |= {"the starting model": model_tokenizer} if model_tokenizer else {}
-    tokenizer, size = settle_tokenizer(flags.tokenizer, default_tokenizer, train_inputs + val_inputs, made_with)
+    tokenizer, size = settle_tokenizer(
+        flags.tokenizer, default_tokenizer, train_inputs + val_inputs, made_with, train_inputs, flags.max_data_tokens
+    )
     shards, exact = to_shards(train_inputs, tokenizer, flags.max_data_tokens, workers)
     train = Tokens(shards)[: flags.max_data_tokens]
     if val_inputs:

@@ -16,8 +16,8 @@ class SourceFlags(Flags):
     val_data: tuple[str, ...] = ()
     """The same for validation. Default: the source's own split, else the last 10% of the tokens."""
     tokenizer: str | None = None
-    """bytes, gpt2, a SentencePiece model, or a Hugging Face tokenizer's file or name. Default: that of prepared
-    shards, else the preset's."""
+    """bytes, alphabet (bytes, and an id for each longer character of the text), gpt2, a SentencePiece model, or a
+    Hugging Face tokenizer's file or name. Default: that of prepared shards, else the preset's."""
     text_column: str | None = None
     """The field of JSON, CSV and parquet records that holds the text. Default: text."""
     encoding: str | None = None

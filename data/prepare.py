@@ -94,7 +94,7 @@ def main(config: Config) -> Path:
     name = config.tokenizer
     if config.train_sentencepiece:
         name = str(train_sentencepiece(train, config.train_sentencepiece, config.max_data_tokens))
-    tokenizer, _ = corpus.settle_tokenizer(name, "gpt2", train + val, made_with)
+    tokenizer, _ = corpus.settle_tokenizer(name, "gpt2", train + val, made_with, train, config.max_data_tokens)
     if tokenizer and config.train_sentencepiece:
         tokenizer.name = f"sentencepiece-{tokenizer.vocab_size}"
     splits = {"val": val, "train": train} if val else {"train": train}

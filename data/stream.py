@@ -225,7 +225,7 @@ def load(flags: TextFlags, default_tokenizer: str, wanted: bool | None, workers:
         return None
     flags.require("val_tokens", lambda n: n >= 1, "1 or more")
     flags.idle("token_dtype", "on a stream of text")
-    tokenizer = corpus.settle_tokenizer(flags.tokenizer, default_tokenizer, train + val, made_with)[0]
+    tokenizer = corpus.settle_tokenizer(flags.tokenizer, default_tokenizer, train + val, made_with, train)[0]
     assert tokenizer, "text always has one"
     if (vocab_size := flags.vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size:
         raise UserError(f"--vocab_size {vocab_size} is below the {tokenizer.vocab_size} ids of the tokenizer")

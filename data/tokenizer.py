@@ -1,4 +1,4 @@
-"""Tokenizers behind one interface: bytes, nanoGPT's characters, SentencePiece and Hugging Face's."""
+"""Tokenizers behind one interface: bytes, an alphabet, nanoGPT's characters, SentencePiece and Hugging Face's."""
 
 import functools
 import io
@@ -6,6 +6,7 @@ import json
 import pickle
 import pickletools
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -33,6 +34,7 @@ class Tokenizer:
     pieces: list[str]  # each id's spelling
     token_bytes: np.ndarray  # how many bytes of text each id stands for; 0 for special tokens
     file: tuple[str, bytes] | None = None  # name and content of what `save` must keep
+    characters: list[str] | str | None = None  # what `save` must keep of one without a file
 
     def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
         """No markers are added, and a special token's spelling is ordinary text."""
@@ -83,7 +85,7 @@ class Tokenizer:
             with replacing(folder / self.file[0]) as file:
                 file.write(self.file[1])
         info = {"format": FORMAT, "kind": self.kind, "name": self.name, "before": self.before, "after": self.after}
-        write_json(folder / INFO, info | ({"characters": self.pieces} if self.kind == "characters" else {}))
+        write_json(folder / INFO, info | ({} if self.characters is None else {"characters": self.characters}))
 
 
 class Bytes(Tokenizer):
@@ -99,12 +101,41 @@ class Bytes(Tokenizer):
         return bytes(i - 5 for i in ids if i >= 5).decode(errors="replace")
 
 
+def code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
+class Alphabet(Bytes):
+    """The ids of `Bytes`, and after them one for each of these characters, which take two bytes or more."""
+
+    kind = name = "alphabet"
+
+    def __init__(self, characters: str) -> None:
+        self.characters, self.pieces = characters, [*Bytes.pieces, *characters]
+        self.spellings = [b""] * 5 + [bytes([byte]) for byte in range(256)] + [c.encode() for c in characters]
+        self.token_bytes = np.array([len(spelling) for spelling in self.spellings])
+        self.ids = np.zeros(sys.maxunicode + 1, np.int32)  # by code point; 0 for a character without one
+        self.ids[code_points(characters)] = np.arange(len(Bytes.pieces), self.vocab_size)
+
+    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        encoded = []
+        for text, byte_ids in zip(texts, super().encode_batch(texts), strict=True):
+            starts = (byte_ids - 5) >> 6 != 0b10  # UTF-8 marks the bytes that continue a character so
+            own = self.ids[code_points(text)][starts.cumsum() - 1]  # at each byte, its character's id
+            encoded.append(np.where(own > 0, own, byte_ids)[starts | (own == 0)])
+        return encoded
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(self.spellings[i] for i in ids).decode(errors="replace")
+
+
 class Characters(Tokenizer):
     kind = name = "characters"
     adds_space, lossless = False, True
 
     def __init__(self, characters: list[str]) -> None:
-        self.pieces, self.ids = characters, {character: i for i, character in enumerate(characters)}
+        self.pieces = self.characters = characters
+        self.ids = {character: i for i, character in enumerate(characters)}
         self.token_bytes = np.array([len(character.encode(errors="replace")) for character in characters])
         self.identity = digest(characters)[:16]
 
@@ -236,6 +267,9 @@ def _from_folder(name: str, folder: Path) -> Tokenizer:
     match read_json(folder / INFO, FORMAT):
         case {"kind": "bytes"}:
             return Bytes()
+        case {"kind": "alphabet", "characters": str(letters)}:
+            if len(set(letters)) == len(letters) and not re.search(r"[\0-\x7f\ud800-\udfff]", letters):
+                return Alphabet(letters)
         case {"kind": "characters", "characters": [_, *_] as characters}:
             if all(isinstance(character, str) and len(character) == 1 for character in characters):
                 return Characters(list(characters))
@@ -268,6 +302,8 @@ def load(name: str) -> Tokenizer:
         path = Path(name).expanduser()
         if name == "bytes":
             return Bytes()
+        if name == "alphabet":
+            raise UserError("--tokenizer alphabet is made from a run's text; name that run's or its shards' folder")
         if name != "gpt2" and path.is_dir():
             return _from_folder(name, path / "tokenizer" if (path / "tokenizer" / INFO).exists() else path)
         if name != "gpt2" and path.exists():

@@ -70,6 +70,11 @@ def prose(size, seed=0):
     return "".join(text)
 
 
+def hanzi(letters, repeats):
+    """A loop over so many Chinese characters."""
+    return "".join(chr(0x4E00 + i) for i in range(letters)) * repeats
+
+
 def hub_model(name, files=("*.json", "model.safetensors")):
     """A model's folder from Hugging Face. Without a network the test is skipped, except in CI."""
     from huggingface_hub import snapshot_download

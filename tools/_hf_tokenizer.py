@@ -35,6 +35,15 @@ def from_bytes(ours: Tokenizer) -> tokenizers.Tokenizer:
     return theirs
 
 
+def from_alphabet(ours: Tokenizer) -> tokenizers.Tokenizer:
+    """ASCII is spelled as itself: the decoder blanks a whole run of fallback bytes if one of them is out of place."""
+    pieces = [*ours.pieces[:5], *map(chr, range(128)), *ours.pieces[5 + 128 :]]
+    theirs = tokenizers.Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], byte_fallback=True))
+    theirs.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    theirs.add_special_tokens(pieces[:5])
+    return theirs
+
+
 def from_characters(ours: Tokenizer) -> tokenizers.Tokenizer:
     """There is no id for the unknown token, so a character that the model lacks is an error and is not dropped."""
     theirs = tokenizers.Tokenizer(models.BPE({piece: i for i, piece in enumerate(ours.pieces)}, [], unk_token="<unk>"))
@@ -100,7 +109,7 @@ def from_hugging_face(ours: Any) -> tokenizers.Tokenizer:
 def marker_ids(ours: Tokenizer) -> dict[str, int | None]:
     """With one marker alone, it both ends a document and starts the next."""
     end = ours.separator if ours.after is None else ours.after
-    return {"bos": ours.separator, "eos": end, "pad": 0 if ours.kind == "bytes" else end}
+    return {"bos": ours.separator, "eos": end, "pad": 0 if ours.kind in ("bytes", "alphabet") else end}
 
 
 def write(ours: Tokenizer, folder: Path, context: int) -> None:
@@ -108,7 +117,9 @@ def write(ours: Tokenizer, folder: Path, context: int) -> None:
     shared = copy.copy(ours)
     shared.name = last_part(ours.name)
     shared.save(folder)
-    makers = {"bytes": from_bytes, "characters": from_characters, "sentencepiece": from_sentencepiece}
+    makers: dict[str, Any] = dict(
+        bytes=from_bytes, alphabet=from_alphabet, characters=from_characters, sentencepiece=from_sentencepiece
+    )
     theirs = makers.get(ours.kind, from_hugging_face)(ours)
     (folder / "tokenizer.json").write_text(theirs.to_str(), encoding="utf-8")
     settings = dict(

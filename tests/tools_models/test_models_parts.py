@@ -50,12 +50,14 @@ def tokenizer_of(kind):
             minloglevel=2, vocab_size=400 if options else 90, hard_vocab_limit=False, num_threads=1, **options,
         )  # fmt: skip
         return tokenizers.SentencePiece(kind, model.getvalue())
+    if kind == "alphabet":
+        return tokenizers.Alphabet("Їжак👩日\u200d")
     if kind == "characters":
         return tokenizers.Characters(sorted(set("".join(TEXTS))))
     return tokenizers.load(kind if kind == "bytes" else str(hub_model(kind, ["tokenizer*.json"])))
 
 
-@pytest.mark.parametrize("kind", ["bytes", "characters", *SENTENCEPIECES, "FacebookAI/roberta-base"])
+@pytest.mark.parametrize("kind", ["bytes", "alphabet", "characters", *SENTENCEPIECES, "FacebookAI/roberta-base"])
 def test_the_exported_tokenizer_gives_the_training_ids(tmp_path, kind):
     ours = tokenizer_of(kind)
     _hf_tokenizer.write(ours, tmp_path, 1024)
@@ -69,7 +71,7 @@ def test_the_exported_tokenizer_gives_the_training_ids(tmp_path, kind):
     assert _hf_tokenizer.disagreement(ours, lambda text: {"input_ids": [0, *ours.encode(text)]}) is not None
 
 
-@pytest.mark.parametrize("kind", ["bytes", "as Llama's"])
+@pytest.mark.parametrize("kind", ["bytes", "alphabet", "as Llama's"])
 def test_streamed_text_never_shows_half_a_character(kind):
     tokenizer, text = tokenizer_of(kind), "Їжак 🙂🙂🙂🙂🙂 counts ґ 日本"
     for cut in range(len(text)):
