@@ -32,7 +32,7 @@ from data.flags import TextFlags
 # ---- Config and presets ----
 
 Preset = Literal[
-    "smoke", "sprint", "cpu", "distance", "fineweb", "speedrun-124m", "gpt2-124m",
+    "smoke", "sprint", "sprint-wide", "cpu", "distance", "fineweb", "speedrun-124m", "gpt2-124m",
     "gpt2-small", "gpt2-1b", "gpt2-8b", "byte-125m",
 ]  # fmt: skip
 
@@ -142,6 +142,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         matrix_lr=0.04, emb_lr=0.15, head_lr=0.02, grad_clip=0.0,
         softcap=0.0, normuon=False, cautious_decay=False, weight_decay=0.0, val_tokens=1 << 20,
     ),
+    "sprint-wide": SMALL | dict(  # what sprint becomes on a large vocabulary, such as the characters of Chinese
+        n_embd=96, n_layer=1, n_head=1, mlp_width=96, seq_len=64, total_batch=2048, steps=192,
+        attention=True, ngram_order=4, ngram_rows=16384, value_embeds=True,
+        matrix_lr=0.05, emb_lr=0.4, head_lr=0.006, grad_clip=0.0,
+        softcap=0.0, normuon=False, cautious_decay=False, weight_decay=0.0, val_tokens=1 << 20,
+    ),
     "cpu": SMALL | dict(
         n_embd=128, n_layer=2, n_head=4, mlp_width=384, seq_len=64, total_batch=2048, steps=480,
         ngram_order=5, ngram_rows=16384, matrix_lr=0.01, emb_lr=0.1, head_lr=0.004,
@@ -164,7 +170,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gpt2-8b": dict(n_embd=4096, n_layer=48, n_head=32, fno_taps=512, seq_len=2048),
     "byte-125m": dict(n_embd=1024, n_head=16, fno_taps=256, seq_len=16384),
 }  # fmt: skip
-BYTE_PRESETS = ("smoke", "sprint", "cpu", "distance", "byte-125m")
+SPRINTS = ("sprint", "sprint-wide")
+BYTE_PRESETS = ("smoke", *SPRINTS, "cpu", "distance", "byte-125m")
 ARCH_DEFAULTS: dict[str, dict[str, Any]] = {
     "fela": {},
     "gpt2": dict(emb_lr=0.004),
@@ -1170,8 +1177,24 @@ def starting_weights(config: Config) -> Weights | None:
     return source
 
 
+def fit_sprint(config: Config, data: Corpus) -> Config:
+    """Widen a sprint for a large vocabulary, and shorten it to one pass: its tables overfit at once on a second."""
+    if config.preset == "sprint" and data.vocab_size > corpus.SMALL_VOCABULARY:
+        say(f"preset: sprint-wide, the sprint for a vocabulary of over {corpus.SMALL_VOCABULARY} ids")
+        config = resolve(replace(config, preset="sprint-wide"))
+    if config.own_data or config.btm:  # nodes with different data must still agree
+        return config
+    targets, steps = (len(data.train) - 1) // config.num_nodes, PRESETS[config.preset or ""]["steps"]
+    if not (config.typed("total_batch") or config.typed("seq_len")):
+        while config.total_batch > 512 and targets // config.total_batch < steps / 2:
+            config.choose(total_batch=config.total_batch // 2, seq_len=min(config.seq_len, config.total_batch // 16))
+    if not config.typed("tokens"):
+        config.choose(steps=max(1, min(steps, targets // config.total_batch)))
+    return resolve(config)
+
+
 def load_data(config: Config, source: Weights | None) -> tuple[Config, Corpus]:
-    """Read the data and settle what depends on it: the vocabulary, and the built-in corpus's batch and steps."""
+    """Read the data and settle what depends on it: the vocabulary, and the size of a run on a short text."""
     if not config.typed("preset"):
         why = "without a CUDA device" if config.preset == "cpu" else "on CUDA"
         say(f"preset: {config.preset}, the default {why} (--preset changes it)")
@@ -1182,14 +1205,17 @@ def load_data(config: Config, source: Weights | None) -> tuple[Config, Corpus]:
             )
         config.choose(tokenizer=implied)
     config.fill(vocab_size=None, token_dtype="int32" if config.data_format == "bin" else None)
-    data = corpus.load(
-        config, "bytes" if config.preset in BYTE_PRESETS else "gpt2", source.tokenizer if source else None
-    )
+    default = "bytes" if config.preset in BYTE_PRESETS else "gpt2"
+    if config.preset in SPRINTS and not (config.own_data or config.btm):
+        default = corpus.ALPHABET_IF_LARGE
+    data = corpus.load(config, default, source.tokenizer if source else None)
     guessed = source and not (source.tokenizer or config.tokenizer)
     if guessed and data.tokenizer and data.tokenizer.vocab_size != data.vocab_size:
         raise UserError(f"--init_from {config.init_from} does not say how its text was tokenized; pass its --tokenizer")
     config.choose(vocab_size=data.vocab_size)
     config.fill(tokenizer=data.tokenizer and data.tokenizer.name)
+    if config.preset in SPRINTS:
+        config = fit_sprint(config, data)
     if data.is_builtin:
         rows = data.shrunk(config.total_batch // config.seq_len, config.seq_len)
         config.choose(total_batch=rows * config.seq_len)

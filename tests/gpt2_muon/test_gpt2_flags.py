@@ -219,10 +219,3 @@ def test_an_update_that_overflows_the_weights_is_not_saved(tmp_path, text_file):
 def test_bad_flags_are_refused_before_the_data_is_read(tmp_path):
     with pytest.raises(UserError, match="--total_batch 1000"):
         train(tmp_path, tmp_path / "absent.txt", total_batch=1000)
-
-
-def test_the_sprint_looks_four_letters_back_when_each_is_two_bytes(tmp_path):
-    """A loop of 500 random letters, in which four nearly fix the next. Without context they take 1.5 bits a byte."""
-    loop = "".join(np.random.default_rng(0).choice([chr(0x430 + i) for i in range(8)], 500))
-    (text := tmp_path / "cyrillic.txt").write_text(100 * loop, encoding="utf-8")
-    assert curve(train(tmp_path / "run", str(text), preset="sprint", steps=24), "val_bpb")[-1] < 0.5

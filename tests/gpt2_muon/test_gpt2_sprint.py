@@ -1,0 +1,73 @@
+"""The sprint fits itself to the text's alphabet and length."""
+
+import numpy as np
+import pytest
+from gpt2_support import SCRIPT, train
+
+import train_gpt2_muon as script
+from support import curve, hanzi, launch, prose, rows
+
+
+def settled(folder, text, **flags):
+    (path := folder / "text.txt").write_text(text, encoding="utf-8")
+    return script.load_data(script.resolve(script.Config(preset="sprint", data=path, device="cpu", **flags)), None)
+
+
+def test_it_looks_four_letters_back_when_each_is_two_bytes(tmp_path):
+    """A loop of 500 random letters, in which four nearly fix the next. Without context they take 1.5 bits a byte."""
+    loop = "".join(np.random.default_rng(0).choice([chr(0x430 + i) for i in range(8)], 500))
+    (text := tmp_path / "cyrillic.txt").write_text(100 * loop, encoding="utf-8")
+    assert curve(train(tmp_path / "run", str(text), preset="sprint", steps=None), "val_bpb")[-1] < 0.5
+
+
+def test_it_does_not_learn_a_short_text_by_heart(tmp_path):
+    """Eight equally likely letters take 3 bits each. A model that recites its training text does far worse."""
+    (text := tmp_path / "noise.txt").write_text("".join(np.random.default_rng(0).choice([*"abcdefgh"], 20_000)))
+    assert curve(train(tmp_path / "run", str(text), preset="sprint", steps=None), "val_bpb")[-1] < 3.15
+
+
+@pytest.mark.parametrize("size", [1000, 30_000, 100_000, 370_000, 700_000, 800_000])
+@pytest.mark.parametrize("nodes", [{}, dict(num_nodes=2, master_ip="127.0.0.1")])
+def test_it_makes_at_most_one_pass_and_leaves_little_of_a_short_text_unread(tmp_path, size, nodes):
+    config, data = settled(tmp_path, "x" * size, **nodes)
+    step = config.total_batch * config.num_nodes
+    assert config.steps == 1 or config.steps * step < len(data.train)
+    assert (config.steps, config.total_batch) == (80, 8192) or (config.steps + 1) * step >= len(data.train)
+    assert config.steps >= 40 or config.total_batch == 512
+    assert config.total_batch % (8 * config.seq_len) == 0  # whatever the ranks, so that a run resumes on others
+
+
+def test_typed_flags_win_and_a_longer_run_keeps_the_batch(tmp_path):
+    def sizes(**flags):
+        config, _ = settled(tmp_path, "x" * 100_000, **flags)
+        return config.steps, config.total_batch, config.seq_len
+
+    assert sizes() == (43, 2048, 256) and sizes(steps=500) == sizes(tokens=500 * 2048) == (500, 2048, 256)
+    assert sizes(total_batch=4096) == (21, 4096, 512) and sizes(seq_len=128) == (10, 8192, 128)
+
+
+def test_a_large_alphabet_widens_it(tmp_path):
+    config, data = settled(tmp_path, hanzi(600, 800))
+    assert data.vocab_size == 861 and config.preset == "sprint-wide"
+    assert all(getattr(config, name) == value for name, value in script.PRESETS["sprint-wide"].items())
+    assert settled(tmp_path, hanzi(600, 5), n_embd=48)[0].n_embd == 48
+    assert settled(tmp_path, hanzi(600, 5), tokenizer="bytes")[0].preset == "sprint"
+
+
+@pytest.mark.parametrize("method", [dict(btm=True), dict(own_data=True, master_ip="127.0.0.1")])
+def test_nodes_with_their_own_texts_agree(tmp_path, method):
+    first, second = (settled(tmp_path, text, num_nodes=2, **method)[0] for text in (hanzi(600, 5), prose(200_000)))
+    assert first.values() == second.values()
+
+
+def test_a_wide_run_resumes_samples_and_trains_on_with_other_characters(tmp_path):
+    (text := tmp_path / "text.txt").write_text(hanzi(300, 120), encoding="utf-8")
+    run, words = tmp_path / "run", ["--preset=sprint", f"--data={text}", "--device=cpu", "--sample_tokens=0"]
+    launch(SCRIPT, *words, f"--out_dir={run}")
+    assert rows(run)[-1]["step"] == 63 and curve(run, "val_bpb")[-1] < 0.1
+    assert hanzi(15, 1)[5:] in launch("tools/sample.py", run, "--prompt", hanzi(5, 1), "--temperature=0").stdout
+    train(run, str(text), preset="sprint", steps=65, val_tokens=None)
+    assert [row["step"] for row in rows(run)][-2:] == [63, 65]
+    (other := tmp_path / "other.txt").write_text(hanzi(330, 9), encoding="utf-8")
+    later = train(tmp_path / "later", str(other), preset="sprint", init_from=str(run), val_data=str(text))
+    assert curve(later, "val_bpb")[0] < 0.1
