@@ -1177,24 +1177,8 @@ def starting_weights(config: Config) -> Weights | None:
     return source
 
 
-def fit_sprint(config: Config, data: Corpus) -> Config:
-    """Widen a sprint for a large vocabulary, and shorten it to one pass: its tables overfit at once on a second."""
-    if config.preset == "sprint" and data.vocab_size > corpus.SMALL_VOCABULARY:
-        say(f"preset: sprint-wide, the sprint for a vocabulary of over {corpus.SMALL_VOCABULARY} ids")
-        config = resolve(replace(config, preset="sprint-wide"))
-    if config.own_data or config.btm:  # nodes with different data must still agree
-        return config
-    targets, steps = (len(data.train) - 1) // config.num_nodes, PRESETS[config.preset or ""]["steps"]
-    if not (config.typed("total_batch") or config.typed("seq_len")):
-        while config.total_batch > 512 and targets // config.total_batch < steps / 2:
-            config.choose(total_batch=config.total_batch // 2, seq_len=min(config.seq_len, config.total_batch // 16))
-    if not config.typed("tokens"):
-        config.choose(steps=max(1, min(steps, targets // config.total_batch)))
-    return resolve(config)
-
-
-def load_data(config: Config, source: Weights | None) -> tuple[Config, Corpus]:
-    """Read the data and settle what depends on it: the vocabulary, and the size of a run on a short text."""
+def read_data(config: Config, source: Weights | None, default_tokenizer: str) -> Corpus:
+    """It also settles the tokenizer and the vocabulary."""
     if not config.typed("preset"):
         why = "without a CUDA device" if config.preset == "cpu" else "on CUDA"
         say(f"preset: {config.preset}, the default {why} (--preset changes it)")
@@ -1205,17 +1189,43 @@ def load_data(config: Config, source: Weights | None) -> tuple[Config, Corpus]:
             )
         config.choose(tokenizer=implied)
     config.fill(vocab_size=None, token_dtype="int32" if config.data_format == "bin" else None)
-    default = "bytes" if config.preset in BYTE_PRESETS else "gpt2"
-    if config.preset in SPRINTS and not (config.own_data or config.btm):
-        default = corpus.ALPHABET_IF_LARGE
-    data = corpus.load(config, default, source.tokenizer if source else None)
+    if source and not source.tokenizer and config.tokenizer == "alphabet":  # this text's would give other ids
+        raise UserError(f"--init_from {config.init_from} has no alphabet; give its run's folder as --tokenizer")
+    data = corpus.load(config, default_tokenizer, source.tokenizer if source else None)
     guessed = source and not (source.tokenizer or config.tokenizer)
     if guessed and data.tokenizer and data.tokenizer.vocab_size != data.vocab_size:
         raise UserError(f"--init_from {config.init_from} does not say how its text was tokenized; pass its --tokenizer")
     config.choose(vocab_size=data.vocab_size)
     config.fill(tokenizer=data.tokenizer and data.tokenizer.name)
-    if config.preset in SPRINTS:
-        config = fit_sprint(config, data)
+    return data
+
+
+def fit_sprint(c: Config, source: Weights | None) -> Corpus:
+    """Read the data. Widen the sprint for a large vocabulary, and keep it to one pass: its tables overfit on more."""
+    apart = c.num_nodes > 1 and (c.own_data or c.btm)  # nodes with different texts must still agree
+    c.fill(val_tokens=PRESETS["sprint"]["val_tokens"])
+    c.require("seq_len", lambda n: n > 0, "1 or more")
+    data = read_data(c, source, "bytes" if apart or source else corpus.ALPHABET_IF_LARGE)
+    if c.preset == "sprint" and (data.tokenizer or data).vocab_size > corpus.SMALL_VOCABULARY:
+        say(f"preset: sprint-wide, the sprint for a vocabulary of over {corpus.SMALL_VOCABULARY} ids")
+        c.preset = "sprint-wide"
+    if apart:
+        return data
+    batch, steps, T = (PRESETS[c.preset or ""][name] for name in ("total_batch", "steps", "seq_len"))
+    targets, least = (len(data.train) - 1) // c.num_nodes, 8 * c.seq_len if c.typed("seq_len") else 512
+    while not c.typed("total_batch") and batch >= 2 * least and targets // batch < steps / 2:
+        batch //= 2  # whatever the typed steps and the ranks, so that a run can resume with others
+        c.choose(seq_len=min(T, batch // 8))
+        c.choose(total_batch=round_up(batch, 8 * c.seq_len))
+    if not (c.typed("steps") or c.typed("tokens")) and (fitting := targets // resolve(c).total_batch) < steps:
+        say("preset: shortened to one pass over the text (--steps changes it)")
+        c.choose(steps=max(1, fitting))
+    return data
+
+
+def load_data(config: Config, source: Weights | None, data: Corpus | None = None) -> tuple[Config, Corpus]:
+    """Read the data, unless it is given, and fit the batch and steps to the built-in corpus."""
+    data = data or read_data(config, source, "bytes" if config.preset in BYTE_PRESETS else "gpt2")
     if data.is_builtin:
         rows = data.shrunk(config.total_batch // config.seq_len, config.seq_len)
         config.choose(total_batch=rows * config.seq_len)
@@ -1232,10 +1242,11 @@ def main(config: Config) -> Path | None:
     Machine.check_ranks(config.num_gpus, "--num_gpus")
     (config := replace(config)).check_node_flags()
     source = starting_weights(config)
+    data = fit_sprint(config, source) if config.preset in SPRINTS else None  # before the checks: its sizes follow
     machine = Machine(config := resolve(config))
     check_length(config, machine.size)
     check_method(config)
-    config, data = load_data(config, source)
+    config, data = load_data(config, source, data)
     check_flags(config, data)
     config.check_coord_flags()
     with machine:

@@ -5,7 +5,7 @@
     python bench/time_to_loss.py --baseline none --runs "train_gpt2_muon.py" "train_gpt2_muon.py --no_normuon"
 
 All hold out the last 10% of the text. A run's time is that of its whole schedule, and it counts only if the run ends
-at or below the baseline's bits per byte. Run it on an idle machine.
+at or below the baseline's bits per byte. A run keeps its preset's tokenizer. Run it on an idle machine.
 """
 
 import sys

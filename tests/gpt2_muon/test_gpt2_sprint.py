@@ -1,16 +1,21 @@
 """The sprint fits itself to the text's alphabet and length."""
 
+import shutil
+
 import numpy as np
 import pytest
 from gpt2_support import SCRIPT, train
 
 import train_gpt2_muon as script
+from common.console import UserError
 from support import curve, hanzi, launch, prose, rows
 
 
 def settled(folder, text, **flags):
     (path := folder / "text.txt").write_text(text, encoding="utf-8")
-    return script.load_data(script.resolve(script.Config(preset="sprint", data=path, device="cpu", **flags)), None)
+    config = script.Config(preset="sprint", data=path, device="cpu", **flags)
+    data = script.fit_sprint(config, script.starting_weights(config))
+    return script.resolve(config), data
 
 
 def test_it_looks_four_letters_back_when_each_is_two_bytes(tmp_path):
@@ -43,7 +48,8 @@ def test_typed_flags_win_and_a_longer_run_keeps_the_batch(tmp_path):
         return config.steps, config.total_batch, config.seq_len
 
     assert sizes() == (43, 2048, 256) and sizes(steps=500) == sizes(tokens=500 * 2048) == (500, 2048, 256)
-    assert sizes(total_batch=4096) == (21, 4096, 512) and sizes(seq_len=128) == (10, 8192, 128)
+    assert sizes(total_batch=4096) == (21, 4096, 512) and sizes(seq_len=128) == (43, 2048, 128)
+    assert sizes(seq_len=100) == (37, 2400, 100) and sizes(seq_len=1024) == (10, 8192, 1024)
 
 
 def test_a_large_alphabet_widens_it(tmp_path):
@@ -51,7 +57,29 @@ def test_a_large_alphabet_widens_it(tmp_path):
     assert data.vocab_size == 861 and config.preset == "sprint-wide"
     assert all(getattr(config, name) == value for name, value in script.PRESETS["sprint-wide"].items())
     assert settled(tmp_path, hanzi(600, 5), n_embd=48)[0].n_embd == 48
-    assert settled(tmp_path, hanzi(600, 5), tokenizer="bytes")[0].preset == "sprint"
+    assert settled(tmp_path, hanzi(600, 5), mlp_width=0, own_data=True)[0].mlp_width == 96
+    assert settled(tmp_path, hanzi(600, 5), tokenizer="bytes", vocab_size=1024)[0].preset == "sprint"
+
+
+def test_flags_are_checked_against_the_fitted_sizes(tmp_path, capsys):
+    (text := tmp_path / "text.txt").write_text(hanzi(600, 800), encoding="utf-8")
+    train(tmp_path, str(text), preset="sprint", steps=None, dry_run=True, n_head=3, total_batch=256, stop_at=100)
+    assert "warning" not in capsys.readouterr().err
+    text.write_text("x" * 100_000)
+    train(tmp_path, str(text), preset="sprint", steps=None, dry_run=True, stop_at=60)
+    said = capsys.readouterr()
+    assert "shortened to one pass" in said.out and "past the last step, 43" in said.err
+
+
+def test_bare_weights_never_get_a_new_alphabet(tmp_path):
+    (text := tmp_path / "text.txt").write_text(hanzi(300, 9), encoding="utf-8")
+    run = train(tmp_path / "run", str(text), preset="sprint")
+    bare = str(shutil.copytree(next((run / "checkpoints").glob("step_*")), tmp_path / "a" / "b" / "bare"))
+    assert settled(tmp_path, hanzi(301, 9), init_from=bare)[1].tokenizer.kind == "bytes"
+    with pytest.raises(UserError, match="has no alphabet"):
+        settled(tmp_path, hanzi(301, 9), init_from=bare, tokenizer="alphabet")
+    later = train(tmp_path / "later", str(text), preset="sprint", init_from=bare, tokenizer=str(run), val_every=9)
+    assert curve(later, "val_bpb")[0] == curve(run, "val_bpb")[-1]
 
 
 @pytest.mark.parametrize("method", [dict(btm=True), dict(own_data=True, master_ip="127.0.0.1")])
@@ -69,5 +97,5 @@ def test_a_wide_run_resumes_samples_and_trains_on_with_other_characters(tmp_path
     train(run, str(text), preset="sprint", steps=65, val_tokens=None)
     assert [row["step"] for row in rows(run)][-2:] == [63, 65]
     (other := tmp_path / "other.txt").write_text(hanzi(330, 9), encoding="utf-8")
-    later = train(tmp_path / "later", str(other), preset="sprint", init_from=str(run), val_data=str(text))
+    later = train(tmp_path / "later", str(other), preset="sprint", init_from=str(run), val_data=text, val_every=9)
     assert curve(later, "val_bpb")[0] < 0.1
