@@ -72,7 +72,7 @@ def test_flags_are_checked_against_the_fitted_sizes(tmp_path, capsys):
 
 
 def test_bare_weights_never_get_a_new_alphabet(tmp_path):
-    (text := tmp_path / "text.txt").write_text(hanzi(300, 9), encoding="utf-8")
+    (text := tmp_path / "first.txt").write_text(hanzi(300, 9), encoding="utf-8")
     run = train(tmp_path / "run", str(text), preset="sprint")
     bare = str(shutil.copytree(next((run / "checkpoints").glob("step_*")), tmp_path / "a" / "b" / "bare"))
     assert settled(tmp_path, hanzi(301, 9), init_from=bare)[1].tokenizer.kind == "bytes"
