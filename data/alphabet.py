@@ -22,7 +22,7 @@ def find(inputs: Sequence[writer.Input], limit: int | None) -> tokenizers.Tokeni
     recipe = writer.recipe({"train": inputs}, None, writer.READERS, left, MIN_COUNT, MAX_CHARACTERS)
     if not ((folder := cache_dir("alphabets", recipe)) / tokenizers.INFO).exists():
         sample = []
-        for piece in (p for e in inputs for p in documents.pieces(e.file, e.column, e.encoding, documents.Blanks())):
+        for piece in (p for entry in inputs for p in entry.pieces(documents.Blanks())):
             sample.append(piece.text[:left])
             if (left := left - len(piece.text)) <= 0:
                 break

@@ -57,7 +57,7 @@ def train_sentencepiece(inputs: Sequence[writer.Input], pieces: int, limit: int 
     say(f"training a SentencePiece model of {pieces:,} pieces")
     sample: list[str] = []
     draw, seen, chars = random.Random(0), 0, 0
-    for piece in (p for e in inputs for p in documents.pieces(e.file, e.column, e.encoding, documents.Blanks())):
+    for piece in (p for entry in inputs for p in entry.pieces(documents.Blanks())):
         for start in range(0, len(piece.text), PASSAGE_CHARS):  # a reservoir
             seen += 1
             if (slot := len(sample) if seen <= SAMPLE_PASSAGES else draw.randrange(seen)) < SAMPLE_PASSAGES:

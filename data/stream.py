@@ -74,7 +74,7 @@ def read(
 
     if not entry.file.head().startswith(records.PARQUET_MAGIC):
         blanks = Blanks(notify=lambda: _passing_over(entry.file))
-        found = enumerate(_documents(documents.pieces(entry.file, entry.column, entry.encoding, blanks)))
+        found = enumerate(_documents(entry.pieces(blanks)))
         yield from ((0, number, document) for number, document in found if ours(number, parts))
         return
     import pyarrow.parquet

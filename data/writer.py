@@ -52,9 +52,13 @@ class Input:
         meta = from_meta(path.with_name("meta.pkl")) if path.with_name("meta.pkl").exists() else None
         return open_shard(path, self.dtype, meta.vocab_size if isinstance(meta, Tokenizer) else meta)
 
+    def pieces(self, blanks: Blanks) -> Iterator[Piece]:
+        """The whole of a text file."""
+        return documents.pieces(self.file, self.column, self.encoding, blanks)
+
     def items(self, blanks: Blanks) -> Iterator[Item]:
         if self.kind == "text":
-            return documents.pieces(self.file, self.column, self.encoding, blanks)
+            return self.pieces(blanks)
         if self.kind == "token parquet":
             return documents.token_rows(self.file, self.column)
         shard = self.shard()

@@ -145,7 +145,7 @@ class Reader:
                 continue
             tokenizer = self.model.text_tokenizer()
             for entry in group:
-                pieces = documents.pieces(entry.file, entry.column, entry.encoding, self.blanks)
+                pieces = entry.pieces(self.blanks)
                 for first in pieces:
                     yield self._text(itertools.chain([first], pieces), tokenizer)
 
