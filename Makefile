@@ -4,7 +4,7 @@ BIN := .venv/bin
 # A few libraries ship files for other Pythons, which do not compile.
 COMPILE := -W ignore -m compileall -qq -j 0 -x '/tests/'
 
-.PHONY: demo test test-slow lint venv venv-tpu venv-s3
+.PHONY: demo test test-slow lint pins venv venv-tpu venv-s3
 
 demo: venv
 	$(BIN)/python train_gpt2_muon.py --preset cpu
@@ -19,6 +19,15 @@ lint: venv
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# After changing a pin. PyPI's torch for Linux brings pins of its own, which an install of the CPU build never meets.
+# This reads the packages' metadata for each platform, and installs none of them.
+pins: venv
+	$(BIN)/pip install --quiet --target .venv/uv --upgrade uv
+	for platform in x86_64-manylinux_2_34 aarch64-manylinux_2_34 aarch64-apple-darwin; do for python in 3.11 3.14; do \
+		MACOSX_DEPLOYMENT_TARGET=14.0 .venv/uv/bin/uv pip compile --quiet --python $(BIN)/python \
+			--python-platform $$platform --python-version $$python requirements.txt > /dev/null || exit; \
+	done; done
 
 venv: .venv/installed
 

@@ -1,17 +1,40 @@
-"""The wheel, and the `trainsheet` command outside the checkout."""
+"""The pins, the wheel, and the `trainsheet` command outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
+from packaging.requirements import Requirement
 
 from support import ROOT, curve, free_port
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+# What torch's wheel for Linux on PyPI requires, of the packages that we pin. The CPU build's metadata lacks Triton.
+TORCH_REQUIRES = {"2.13.0": ["triton==3.7.1", "setuptools>=77.0.3", "fsspec>=0.8.5"]}
+
+
+def pins(name):
+    return dict(re.findall(r"(?m)^([\w-]+)(?:\[\w+\])?==([\w.]+)", (ROOT / name).read_text().lower()))
+
+
+def test_the_pins_can_be_installed_beside_the_torch_of_pypi():
+    pinned = pins("requirements.txt")
+    for wanted in map(Requirement, TORCH_REQUIRES[pinned["torch"]]):  # for a new torch, add its row and `make pins`
+        assert pinned[wanted.name] in wanted.specifier, wanted
+
+
+@pytest.mark.parametrize("name", ["requirements.txt", "requirements-tpu.txt"])
+def test_the_pins_are_within_the_wheels_ranges(name):
+    project, pinned = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"], pins(name)
+    ranges = [line for lines in (project["dependencies"], *project["optional-dependencies"].values()) for line in lines]
+    shared = [wanted for wanted in map(Requirement, ranges) if wanted.name in pinned]
+    assert len(shared) > 10 and not [wanted for wanted in shared if pinned[wanted.name] not in wanted.specifier]
 
 
 @pytest.fixture(scope="module")
