@@ -142,4 +142,6 @@ def launch(main: Callable[[], object]) -> None:
     except KeyboardInterrupt:
         leave(Interrupted("stopped at once; a run's last checkpoint stands", signal.SIGINT))
     finally:
-        gc.unfreeze() if "triton" in sys.modules else gc.freeze()  # Triton reports what is not collected at exit
+        triton = re.findall(r"\d+", getattr(sys.modules.get("triton"), "__version__", ""))
+        # Triton's later releases print a list of what is not collected at exit.
+        gc.unfreeze() if list(map(int, triton[:2])) > [3, 7] else gc.freeze()
