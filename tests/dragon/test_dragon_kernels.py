@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+import torch._dynamo  # it notes Tensor's attributes once, which must not be while a test has replaced is_cpu
 import torch.nn.functional as F
 from dragon_support import assert_same, causal_conv, config, delta_loop, gap, rms, tiny, tokens
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention

@@ -4,6 +4,7 @@ import operator
 
 import pytest
 import torch
+import torch._dynamo  # it notes Tensor's attributes once, which must not be while a test has replaced is_cpu
 import torch.nn.functional as F
 import transformers
 from gpt2_support import ARCHS, assert_same, random_ids, random_model
