@@ -24,6 +24,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -736,9 +737,11 @@ class Skips:
                 self.named.add((split.name, number))
                 row = {"split": split.name, "path": split.clips[number].name, "reason": fault}
                 say(f"skipping {row['path']} ({fault})")
-                if self.run.world.rank == 0:
-                    with writing(path := self.run.dir / "skipped.jsonl"), path.open("ab") as file:
-                        file.write(speech.json_line(row))
+                self.run.world.first(partial(self.append, row))
+
+    def append(self, row: dict[str, str]) -> None:
+        with writing(path := self.run.dir / "skipped.jsonl"), path.open("ab") as file:
+            file.write(speech.json_line(row))
 
     def check(self, split: Split, counts: dict[str, int], tried: int, example: tuple[int, str]) -> None:
         """`counts` are of `tried` clips. What the index has dropped counts too."""

@@ -959,8 +959,8 @@ def main(config: Config) -> Path | None:
         identity = {f"--{name}": getattr(c, name) for name in fixed} | {"--use_streaming": bool(text)} | data.identity
         run = PodRun(c, pod, __file__, identity, saving_optional=not (c.out_dir or c.data or other))
         with run:
-            if data.tokenizer and pod.rank == 0:
-                data.tokenizer.save(run.dir / "tokenizer")
+            if data.tokenizer:
+                pod.first(partial(data.tokenizer.save, run.dir / "tokenizer"))
             feed = Feed(source, markers, program.ids_like, pod)
             state = JaxState(program.state_like, feed, identity, pod, program.options)
             run.load(state, other)

@@ -296,11 +296,14 @@ class Run:
     def last_step(self) -> int:
         return self.flags.steps if self.flags.stop_at is None else min(self.flags.steps, self.flags.stop_at)
 
+    def _with_metrics(self, write: Callable[[Metrics], None]) -> None:
+        """Call on every rank. Rank 0 writes, and if its disk is full, all end together."""
+        self.world.first(lambda: write(self.metrics) if self.metrics else None)
+
     def save(self) -> None:
         self.catch_up()
         if self.state and self._saved_step != self.step:
-            if self.metrics:
-                self.metrics.sync()  # a checkpoint's rows reach the disk before it does
+            self._with_metrics(Metrics.sync)  # a checkpoint's rows reach the disk before it does
             self.checkpoints.save(self.step, self.state, {"train_time_s": self.train_time_s, "notes": dict(self.notes)})
             self._saved_step = self.step
             if self.mirror:
@@ -343,18 +346,22 @@ class Run:
         return due
 
     def log(self, tokens: int, **values: Any) -> None:
-        """Call at every step with its tokens over all ranks. When a row is due, it reads the values and writes it."""
+        """Call on every rank at every step, with its tokens over all ranks. It reads the values when a row is due."""
         self.notes["tokens"] = self.notes.get("tokens", 0) + tokens
         since, then, counted = self._interval
         self._interval = since, then, counted + tokens
         due = self.due(self.flags.log_every) or self.step == self.last_step
         if due or len(self._unread) >= MOST_UNREAD:
             self.catch_up()
-        if not (self.metrics and due):
-            return
+        if due:
+            self._with_metrics(partial(self._add_row, values))
+            self._interval = self.step, self.train_time_s, 0
+
+    def _add_row(self, values: dict[str, Any], metrics: Metrics) -> None:
+        since, then, tokens = self._interval
         values = {name: value.item() if hasattr(value, "item") else value for name, value in values.items()}
         seconds = max(self.train_time_s - then, 1e-9)
-        rate = (counted + tokens) / seconds
+        rate = tokens / seconds
         row = {"step": self.step, **values, "tokens": self.notes["tokens"], "tokens_per_s": rate}
         row["train_time_s"] = self.train_time_s
         if self.flops_per_token and self.world.peak_flops:
@@ -364,13 +371,11 @@ class Run:
         if peak := self.world.peak_memory_bytes():
             row["peak_memory_bytes"] = peak
         step_s = seconds / (self.step - since)
-        self.metrics.add(row, f"{step_s * 1e3:,.0f} ms | eta {duration(step_s * (self.flags.steps - self.step))}")
-        self._interval = self.step, self.train_time_s, 0
+        metrics.add(row, f"{step_s * 1e3:,.0f} ms | eta {duration(step_s * (self.flags.steps - self.step))}")
 
     def log_validation(self, val_loss: float, **values: Any) -> None:
         """Call on every rank with the same values. Weights that give no finite loss are never saved."""
         if not math.isfinite(val_loss):
             raise Diverged(f"the validation loss after step {self.step} is {val_loss}; lower the learning rate")
-        if self.metrics:
-            row = {"step": self.step, "val_loss": val_loss, **values, "train_time_s": self.train_time_s}
-            self.metrics.add(row, f"trained for {duration(self.train_time_s)}")
+        row = {"step": self.step, "val_loss": val_loss, **values, "train_time_s": self.train_time_s}
+        self._with_metrics(lambda metrics: metrics.add(row, f"trained for {duration(self.train_time_s)}"))

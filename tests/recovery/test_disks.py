@@ -12,6 +12,7 @@ from recovery_support import contents, train
 
 from common import checkpoints, disks
 from common.console import UserError
+from common.metrics import Metrics
 from common.world import World
 from support import curve
 
@@ -103,6 +104,19 @@ def test_disks_with_different_runs_are_refused_and_left_alone(abc):
     before = contents(a) | contents(c)
     assert all("ranks 0 and 1 hold different runs" in error for error in together([a, c]))
     assert contents(a) | contents(c) == before
+
+
+@pytest.mark.parametrize("write", ["add", "sync"])
+def test_a_log_that_cannot_be_written_ends_all_ranks(abc, monkeypatch, write):
+    a, b, _ = abc
+
+    def full(*_):
+        raise UserError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Metrics, write, full)
+        assert together([a, b]) == ["No space left on device"] * 2
+    assert together([a, b]) == [6, 6] and curve(a) == WHOLE
 
 
 def test_a_full_disk_on_one_machine_ends_all_ranks_and_loses_nothing(abc, monkeypatch):
