@@ -1420,7 +1420,7 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, beta: Tensor,
     q and k are (B, T, H, K), v (B, T, H, V), beta (B, T, H), and log_alpha (B, T, H) or (B, T, H, K).
     """
     if (kernel := "kda" if log_alpha.ndim == 4 else "gdn") in ctx.fast:
-        return call_fla(kernel, ctx, 1, q, k, v, log_alpha, beta)
+        return call_fla(kernel, ctx, 1, narrow(q), narrow(k), narrow(v), log_alpha, beta)
     return in_spans(delta_rule_plain, q, k, v, log_alpha, beta, pos=ctx.pos)
 
 
@@ -1430,7 +1430,8 @@ def linear_scan(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, ctx: Context
     Each token of `ctx` stands for so many `turns` of T.
     """
     if "scan" in ctx.fast:
-        return call_fla("scan", ctx, turns, repeat_heads(q, v.size(2)), repeat_heads(k, v.size(2)), v, log_alpha)
+        q, k, v = (narrow(repeat_heads(x, v.size(2))) for x in (q, k, v))
+        return call_fla("scan", ctx, turns, q, k, v, log_alpha)
     pos = (turns * ctx.pos[..., None] + torch.arange(turns, device=v.device)).flatten(1)
     return in_spans(linear_scan_plain, q, k, v, log_alpha, pos=pos)
 
@@ -1441,7 +1442,7 @@ def call_fla(kernel: str, ctx: Context, turns: int, q: Tensor, k: Tensor, v: Ten
     from fla.ops.kda import chunk_kda
     from fla.ops.simple_gla import chunk_simple_gla
 
-    inputs, bounds = [narrow(q), narrow(k), narrow(v), *gates], ctx.cu_seqlens
+    inputs, bounds = [q, k, v, *gates], ctx.cu_seqlens
     if bounds is not None:  # fla-core takes segments as one long row
         inputs, bounds = [x.flatten(0, 1)[None] for x in inputs], bounds if turns == 1 else turns * bounds
     chunked: Any = {"gdn": chunk_gated_delta_rule, "kda": chunk_kda, "scan": chunk_simple_gla}[kernel]
@@ -2020,8 +2021,14 @@ class MixerLayer(nn.Module):
         self.out = Linear(cfg, widths[0], cfg.d_model, output=True)
 
     def forward(self, u: Tensor, ctx: Context) -> Tensor:
-        y, *others = (mixer(u, ctx).flatten(2) for mixer in self.parts)
-        return self.out(sum(others, y) * self.factor if others else y)
+        y = self.added(len(self.parts), u, ctx)
+        return self.out(y * self.factor if len(self.parts) > 1 else y)
+
+    def added(self, count: int, u: Tensor, ctx: Context) -> Tensor:
+        """The sum of the first mixers. A loop would not be compiled, as fla-core's calls break the graph."""
+        if count == 1:
+            return self.parts[0](u, ctx).flatten(2)
+        return self.added(count - 1, u, ctx) + self.parts[count - 1](u, ctx).flatten(2)
 
 
 # ---- MLP and mixture of experts ----
@@ -2337,7 +2344,12 @@ LOSS_PIECE = 2**26  # logits that --fused_loss_computation holds at a time
 
 def cross_entropy(h: Tensor, head: Tensor, targets: Tensor, vocab_size: int | None) -> Tensor:
     """h is (tokens, D). Each token's one distribution is scored against all of its targets (tokens, patch)."""
-    log_p = wide(F.linear(h, head)[:, :vocab_size]).log_softmax(-1)
+    logits = F.linear(h, head)
+    if not h.is_cpu and torch.compiler.is_compiling():  # a slice or a gather would put the gradient in memory in fp32
+        ids = torch.arange(len(head), device=h.device)
+        log_p = wide(logits).masked_fill(ids >= (vocab_size or len(head)), -math.inf).log_softmax(-1)
+        return torch.stack([F.nll_loss(log_p, t, ignore_index=IGNORE, reduction="none") for t in targets.unbind(1)], 1)
+    log_p = wide(logits[:, :vocab_size]).log_softmax(-1)
     return -log_p.gather(1, targets.clamp(min=0)).masked_fill(targets == IGNORE, 0)
 
 
@@ -3305,6 +3317,7 @@ def compile_blocks(model: Dragon) -> None:
     """Block by block, so that layers of one letter share their code and FSDP's hooks stay outside."""
     allow_recompiles()
     torch._dynamo.config.optimize_ddp = False
+    torch._dynamo.config.nested_graph_breaks = True  # else a call of fla-core also cuts each function around it
     for block in model.blocks:
         block.compute = torch.compile(block.compute, dynamic=model.cfg.compile_dynamic)  # type: ignore[arg-type,assignment]
     model.cross_entropy = torch.compile(cross_entropy, dynamic=model.cfg.compile_dynamic)
@@ -3393,7 +3406,7 @@ def main(cfg: Config) -> Path | None:
             resume(run, cfg, machine, model, optimizer, guard)
             if compiled := machine.should_compile(run.flops_per_token * cfg.batch_tokens * cfg.steps):
                 compile_blocks(model)
-            if compiled or trained is not model:
+            if compiled or model.fast or trained is not model:
                 # An untimed pass compiles, and lets DDP settle its buckets, whose order decides how sums round.
                 accumulate(model, trained, batches[0][: cfg.device_batch_size], machine, 1.0, 1.0)
                 model.zero_grad()

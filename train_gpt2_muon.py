@@ -377,11 +377,15 @@ class LanguageModel(nn.Module):
             ids
         )
 
-    def project(self, x: Tensor, weight: Tensor) -> Tensor:
+    def project(self, x: Tensor, weight: Tensor, softcap: float = 0.0) -> Tensor:
         """Onto the vocabulary. A GPU wants rows in multiples of 64; a CPU would only do more work with them."""
         if x.is_cpu:
-            return F.linear(x, weight[: self.vocab_size] if len(weight) > self.vocab_size else weight)
-        return F.linear(x, F.pad(weight, (0, 0, 0, -len(weight) % 64)))[..., : self.vocab_size]
+            logits = F.linear(x, weight[: self.vocab_size] if len(weight) > self.vocab_size else weight)
+        else:
+            logits = F.linear(x, F.pad(weight, (0, 0, 0, -len(weight) % 64)))
+        if softcap:  # before the cut, or compiled code would put the logits' gradient in memory in fp32
+            logits = softcap * torch.tanh(wide(logits) / softcap)
+        return logits if x.is_cpu else logits[..., : self.vocab_size]
 
     def apply_block(self, block: nn.Module, *inputs: Any) -> Tensor:
         if self.config.grad_checkpoint and torch.is_grad_enabled():
@@ -604,8 +608,7 @@ class Speedrun(LanguageModel):
             if self.ngram_gains is not None:
                 x = x + self.ngram_gains[i] * ngrams
             x = self.apply_block(block, x, ids, cos, sin)
-        logits = self.project(norm(x), self.head.weight)
-        return config.softcap * torch.tanh(wide(logits) / config.softcap) if config.softcap else logits
+        return self.project(norm(x), self.head.weight, config.softcap)
 
     def use_fast_paths(self, machine: Machine, compiled: bool) -> None:
         check_attention(self, machine)
@@ -1268,11 +1271,12 @@ def main(config: Config) -> Path | None:
             model = build_model(config)
             if source and not run.checkpoint:
                 source.load_into(model, from_hugging_face)
-            if data.tokenizer and machine.rank == 0:
-                data.tokenizer.save(run.dir / "tokenizer")
+            if data.tokenizer:
+                machine.first(partial(data.tokenizer.save, run.dir / "tokenizer"))
             train(config, machine, run, model.to(machine.device), data, batches)
-            if run.step >= config.steps and config.btm and machine.rank == 0:
-                branches.finish(run, config, model_tensors(model))
+            if run.step >= config.steps and config.btm:
+                with machine.patiently():
+                    machine.first(lambda: branches.finish(run, config, model_tensors(model)))
             if run.step >= config.steps and config.sample_tokens and data.tokenizer and machine.rank == 0:
                 prompt = data.val.read(0, min(16, config.seq_len)).tolist()
                 say(f"sample:\n{sample(model, data.tokenizer, prompt, config, machine)}\n")
@@ -1305,7 +1309,9 @@ def train(config: Config, machine: Machine, run: Run, model: LanguageModel, data
             total += loss.detach()
         return total
 
-    if compiled or ddp:  # DDP reorders its sums after its first pass, which would change the bits of a resumed step
+    # An untimed pass compiles, fla-core's kernels too. And DDP reorders its sums after its first pass, which would
+    # change the bits of a resumed step.
+    if compiled or ddp or machine.device.type == "cuda":
         backward(np.zeros_like(batches[0]))
     run.flops_per_token, run.usd_per_hour = model.flops_per_token(), config.instance_price * machine.nodes
     check = start_coord_check(model, batches, machine) if config.coord_check else None

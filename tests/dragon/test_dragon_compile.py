@@ -1,11 +1,17 @@
-"""Every architecture is one graph."""
+"""Every architecture is one graph, or is cut only around fla-core's calls."""
+
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+import torch._dynamo
+import torch.nn.functional as F
 from dragon_support import assert_same, tiny, tokens
 from test_dragon_properties import EXTRAS, VARIANTS
 
 import train_dragon as dragon
+from common.batches import IGNORE
 
 MASKS = "--intra_doc_masking --slw_warmup_iters 1 --slw_start 4"
 FAMILIES = ["wtcCfTAvV", "nsmb", "gk23M", "lrd"]
@@ -30,3 +36,68 @@ def test_the_forward_pass_compiles_without_a_graph_break(flags):
     ids[0, 5] = 1
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     assert_same(compiled(ids, ids)[0], model(ids, ids)[0], model.parameters(), 1e-7)
+
+
+@dragon.eager
+def stand_in_for_fla(kernel, ctx, turns, q, k, v, *gates):
+    plain = replace(ctx, fast=frozenset())
+    return (
+        dragon.linear_scan(q, k, v, *gates, plain, turns)
+        if kernel == "scan"
+        else dragon.delta_rule(q, k, v, *gates, plain)
+    )
+
+
+@pytest.fixture
+def compile_around_fla(monkeypatch):
+    """Compiles a model's blocks as on a GPU, and returns the set to which their graphs are added."""
+    graphs, compile = set(), torch.compile
+
+    def backend(graph, inputs):
+        graphs.add(torch._guards.CompileContext.current_compile_id())  # one may take several attempts
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def prepare(model):
+        model.fast = frozenset(["gdn", "kda", "scan"])
+        dragon.compile_blocks(model)
+        return graphs
+
+    torch._dynamo.reset()
+    monkeypatch.setattr(dragon, "call_fla", stand_in_for_fla)
+    monkeypatch.setattr(torch, "compile", partial(compile, backend=backend))
+    return prepare
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--layers_config lrd --intra_doc_masking --resformer --mlp_linking",
+        *(pytest.param(f"--layers_config {letters} {EXTRAS}", marks=pytest.mark.slow) for letters in FAMILIES[2:]),
+        pytest.param("--layers_config lr --activation_checkpointing", marks=pytest.mark.slow),
+        *(pytest.param(flags, marks=pytest.mark.slow) for flags in VARIANTS),
+    ],
+)
+def test_blocks_compiled_around_fla_keep_their_gradients(flags, compile_around_fla):
+    model, ids = tiny(flags), tokens(2, 12)
+    ids[0, 5] = 1
+    plain = model(ids, ids)[0]
+    compile_around_fla(model)
+    assert_same(model(ids, ids)[0], plain, model.parameters(), 1e-7)
+
+
+def test_a_call_of_fla_cuts_a_block_once_and_like_blocks_share_their_code(compile_around_fla):
+    model, ids = tiny("--layers_config ddd"), tokens(2, 12)
+    graphs = compile_around_fla(model)
+    model(ids, ids)
+    assert len(graphs) == 3  # before the call, after it, and the loss
+
+
+@pytest.mark.parametrize(("patch", "vocab_size"), [(1, 29), (3, 29), (1, None)])
+def test_the_compiled_loss_of_an_accelerator_is_the_cross_entropy(patch, vocab_size, monkeypatch):
+    h, head = inputs = [torch.randn(rows, 8, dtype=torch.float64, requires_grad=True) for rows in (10, 32)]
+    targets = tokens(10, patch) % 29
+    targets[3, 0] = IGNORE
+    theirs = F.cross_entropy((h @ head.T)[:, :vocab_size, None].expand(-1, -1, patch), targets, reduction="none")
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    assert_same(dragon.cross_entropy(h, head, targets, vocab_size), theirs, inputs)

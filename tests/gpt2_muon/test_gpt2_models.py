@@ -225,8 +225,9 @@ def test_a_key_keeps_the_small_gradients_of_far_queries_in_bf16():
     assert v.grad[0, 0, 0, 0] == 1032  # 1023 + the sum of 1/t is 1031.2
 
 
-def test_the_padded_head_of_an_accelerator_gives_the_same_logits(monkeypatch):
-    model, ids = random_model("gpt2"), random_ids(9)
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_padded_head_of_an_accelerator_gives_the_same_logits(arch, monkeypatch):
+    model, ids = random_model(arch), random_ids(9)
     expected = model(ids)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     assert_same(model(ids), expected, list(model.parameters()))
