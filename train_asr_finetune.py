@@ -495,6 +495,7 @@ def assemble(c: Config, base: Pretrained, ears: Ears, vocabulary: Vocabulary, we
     fresh: set[str] = set()
     if weights:
         options = dict(config=shape, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True)
+        options["use_kernels"] = False  # on a GPU it would fetch code from the Hub in mid-run, and fail without it
         try:
             net, found = transformers.AutoModelForCTC.from_pretrained(base.folder, **options)
         except Exception as error:  # a damaged file, or a pickle that holds more than tensors
@@ -571,6 +572,11 @@ def learning_rate(c: Config, done: int) -> float:
     return c.lr * schedules.wsd(done, c.steps, warmup, c.steps - warmup)
 
 
+def filler(ears: Ears, *seconds: float) -> list[Heard]:
+    """A batch of tones of these lengths, with no text."""
+    return [Heard(0, [(ears(np.sin(np.arange(s * RATE, dtype=np.float32))), slice(None))]) for s in seconds]
+
+
 def backward(model: Any, batches: list[list[Heard]], weight: float, machine: Machine) -> Tensor:
     """Add to `.grad` the gradient of `weight` times this rank's summed nll, which DDP averages over the ranks.
 
@@ -579,7 +585,7 @@ def backward(model: Any, batches: list[list[Heard]], weight: float, machine: Mac
     bare = getattr(model, "module", model)
     ears, blank, totals = bare.ears, bare.net.config.pad_token_id, torch.zeros(2, device=machine.device)
     if not batches:  # the other ranks wait for this one's gradients
-        batches, weight = [[Heard(0, [(ears(np.sin(np.arange(RATE // 2, dtype=np.float32))), slice(None))])]], 0.0
+        batches, weight = [filler(ears, 0.5)], 0.0
     for batch in batches:
         inputs = [clip.parts[0][0] for clip in batch]
         frames, targets = [ears.outputs(x.valid) for x in inputs], [clip.ids for clip in batch]
@@ -1073,7 +1079,8 @@ def train(
         options: dict[str, Any] = dict(find_unused_parameters=c.layerdrop > 0, gradient_as_bucket_view=True)
         parallel = nn.parallel.DistributedDataParallel(model, forward_sync_buffers=False, **options)
     if machine.size > 1 or compiled:  # DDP regroups its sums after its first pass, which must not be a real step's
-        backward(parallel, [], 0.0, machine)
+        kinds = [(1,), (1, 1), (1, 0.5)]  # one clip, several, and several with padding are each compiled apart
+        backward(parallel, [filler(model.ears, *lengths) for lengths in kinds if compiled], 0.0, machine)
     machine.seed_ranks_apart()
     run.resume(TorchState(machine, model.net, [optimizer], {"loss_scale": scale.state}))
 

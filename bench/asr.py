@@ -90,7 +90,9 @@ def train_peer(peer: str, argv: list[str], clock: Any) -> list[tuple[float, floa
         values = extractor(audio.read(clip.sound), sampling_rate=audio.RATE)[key][0]
         records.append({key: values, "labels": data.vocabulary.encode(clip.text), "seconds": clip.seconds})
     shape.update(dict(vocab_size=len(data.vocabulary), pad_token_id=data.vocabulary.blank, ctc_loss_reduction="mean"))
-    model = transformers.AutoModelForCTC.from_pretrained(base.folder, config=shape, ignore_mismatched_sizes=True)
+    model = transformers.AutoModelForCTC.from_pretrained(
+        base.folder, config=shape, ignore_mismatched_sizes=True, use_kernels=False
+    )
     if c.freeze_layers:
         raise UserError("the Trainer's recipe has no --freeze_layers; pass --freeze_layers 0")
     if c.freeze_front_end and not data.ears.is_mel:

@@ -50,7 +50,9 @@ def train_peer(peer: str, argv: list[str]) -> None:
     data = train_lora.load_data(c, examples.find(c.data, c.val_data), train_lora.load_chat(c, base), shape)
     batches = [[data.train[i] for i in train_lora.chosen_for(s, data.train, c)] for s in range(1, c.steps + 1)]
     records = [{"input_ids": e.ids.tolist(), "labels": e.labels.tolist()} for batch in batches for e in batch]
-    model = transformers.AutoModelForCausalLM.from_pretrained(base.folder, dtype=machine.dtype, use_cache=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        base.folder, dtype=machine.dtype, use_cache=False, use_kernels=False
+    )
     settings: dict[str, Any] = dict(
         r=c.lora_rank, lora_alpha=c.lora_alpha, lora_dropout=c.lora_dropout, target_modules=list(c.lora_targets),
         task_type="CAUSAL_LM",

@@ -1,5 +1,6 @@
 """What users of other trainers have run into, tried on each script where its own tests do not cover it."""
 
+import ast
 import importlib
 import io
 import json
@@ -198,6 +199,16 @@ def test_a_code_page_is_reported_with_file_and_offset_and_read_once_it_is_named(
 @pytest.mark.parametrize("script", TINY)
 def test_text_that_the_terminal_cannot_show_ends_no_run_and_is_whole_in_the_log(whole, script):
     assert "їжак_train" in log(whole(script)) and log(whole(script)).splitlines()[-1].startswith("done: step 8/8")
+
+
+def test_no_model_is_loaded_so_that_it_would_fetch_kernels_from_the_hub():
+    """transformers does that by default once the model is on a GPU, which a CPU cannot show."""
+    loaders = {}
+    for path in (path for pattern in ("*.py", "tools/*.py", "bench/*.py") for path in ROOT.glob(pattern)):
+        for function in (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.FunctionDef)):
+            if re.search(r"AutoModel\w*\.from_pretrained\((?!path)", code := ast.unparse(function)):
+                loaders[path.name, function.name] = re.search(r"use_kernels('\] = |=)False", code)
+    assert len(loaders) >= 5 and all(loaders.values()), loaders
 
 
 def test_the_tokens_do_not_depend_on_the_locale(tmp_path):

@@ -4,6 +4,7 @@ import importlib
 import math
 import subprocess
 import sys
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -126,6 +127,20 @@ def test_nothing_compiles_again_as_the_schedules_move(line, graphs, changing, tm
     monkeypatch.setattr(Run, "log", lambda *a, **row: counts.append(len(compiled)) or log(*a, **row))
     assert len(set(curve(train(f"{line} --log_every 1", tmp_path), changing))) > 3
     assert counts == [graphs] * 6
+
+
+@pytest.mark.slow
+def test_the_speech_script_compiles_each_kind_of_batch_before_its_clock_starts(tmp_path, monkeypatch):
+    import train_asr_finetune as script
+
+    compiled, counts, log, real = [], [], Run.log, torch.compile
+    torch._dynamo.reset()
+    monkeypatch.setattr(torch, "compile", partial(real, backend=lambda graph, _: compiled.append(graph) or graph))
+    monkeypatch.setattr(Machine, "should_compile", lambda *_: True)
+    monkeypatch.setattr(Run, "resume", lambda *a, real=Run.resume: counts.append(len(compiled)) or real(*a))
+    monkeypatch.setattr(Run, "log", lambda *a, **row: counts.append(len(compiled)) or log(*a, **row))
+    script.main(script.Config(preset="smoke", device="cpu", steps=3, val_every=0, workers=0, out_dir=str(tmp_path)))
+    assert counts == [3] * 4
 
 
 def test_a_sprint_does_not_wait_for_the_compiler_to_be_imported(tmp_path):

@@ -140,8 +140,9 @@ class HuggingFaceModel(TorchModel):
         self.checkpoint = files.files[0].parent
         try:
             self.module, report = transformers.AutoModelForCausalLM.from_pretrained(
-                self.checkpoint, dtype=torch.float32, trust_remote_code=is_ours, output_loading_info=True
-            )
+                self.checkpoint, dtype=torch.float32, trust_remote_code=is_ours, output_loading_info=True,
+                use_kernels=False,
+            )  # fmt: skip
         except Exception as error:  # transformers has many kinds
             raise UserError(f"transformers cannot load {name} as a causal language model: {reason(error)}") from error
         if missing := sorted(report["missing_keys"]):

@@ -117,7 +117,7 @@ def probe(model: Any) -> np.ndarray:
 def error_of(folder: Path, ids: np.ndarray, expected: np.ndarray, bundled: bool) -> float:
     """How far the logits of the folder's model are from the run's, as a share of the largest."""
     loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, trust_remote_code=bundled, output_loading_info=True
+        folder, trust_remote_code=bundled, use_kernels=False, output_loading_info=True
     )
     if odd := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
         raise ValueError(f"{odd[0]} is not both in the model and in its file")
