@@ -756,10 +756,13 @@ class Fela(LanguageModel):
         self.blocks = nn.ModuleList(FelaBlock(config, mixer) for mixer in mixers)
 
     def logits(self, ids: Tensor) -> Tensor:
-        x = norm(self.embed(ids))
+        return self.project(norm(self.through_blocks(norm(self.embed(ids)))), self.embed.weight)
+
+    def through_blocks(self, x: Tensor) -> Tensor:
+        """Apart, as the compiler gives up on a function whose loop calls fla-core, and takes only the blocks in it."""
         for block in self.blocks:
             x = self.apply_block(block, x)
-        return self.project(norm(x), self.embed.weight)
+        return x
 
     def use_fast_paths(self, machine: Machine, compiled: bool) -> None:
         if machine.device.type != "cuda" or self.config.typed("gla_chunk"):
@@ -772,6 +775,8 @@ class Fela(LanguageModel):
         for layer in self.modules():
             if isinstance(layer, GLA):
                 layer.use_fla = agrees
+        if agrees and compiled:
+            torch._dynamo.config.nested_graph_breaks = True  # else the head and the loss are cut apart too
 
     def mixing_flops(self) -> float:
         c, gla_layers = self.config, sum(isinstance(layer, GLA) for layer in self.modules())

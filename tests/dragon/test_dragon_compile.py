@@ -65,7 +65,8 @@ def compile_around_fla(monkeypatch):
     torch._dynamo.reset()
     monkeypatch.setattr(dragon, "call_fla", stand_in_for_fla)
     monkeypatch.setattr(torch, "compile", partial(compile, backend=backend))
-    return prepare
+    with torch._dynamo.config.patch(nested_graph_breaks=False):  # put back for later tests
+        yield prepare
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,23 @@ def test_the_forward_pass_compiles_without_a_graph_break(arch):
     assert_same(compiled(ids, ids), model(ids, ids), list(model.parameters()))
 
 
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_compiled_around_fla_the_gradients_hold_and_the_head_stays_with_the_loss(recomputed, monkeypatch):
+    model, ids, graphs = random_model("fela", n_layer=4), random_ids(20), []
+    plain = model(ids, ids)
+    monkeypatch.setattr(script, "fla_gla", torch.compiler.disable(script.chunked_gla))
+    model.blocks[3].mixer.use_fla, model.config.grad_checkpoint = True, recomputed
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch._dynamo.reset()
+    with torch._dynamo.config.patch(nested_graph_breaks=True):
+        assert_same(torch.compile(model, backend=backend)(ids, ids), plain, list(model.parameters()))
+    assert "linear" in graphs[-1] and "cross_entropy" in graphs[-1]
+
+
 @pytest.mark.parametrize(
     ("T", "M"), [(1, 4), (5, 32), (33, 32), (34, 32), (64, 1), (100, 29), (17, 32), (33, 16), (33, 17)]
 )
