@@ -1079,7 +1079,7 @@ def train(
         options: dict[str, Any] = dict(find_unused_parameters=c.layerdrop > 0, gradient_as_bucket_view=True)
         parallel = nn.parallel.DistributedDataParallel(model, forward_sync_buffers=False, **options)
     if machine.size > 1 or compiled:  # DDP regroups its sums after its first pass, which must not be a real step's
-        kinds = [(1,), (1, 1), (1, 0.5)]  # one clip, several, and several with padding are each compiled apart
+        kinds = [(1,), (1.01,), (1, 1), (1, 0.5)]  # one clip or several, with padding or none: each is compiled apart
         backward(parallel, [filler(model.ears, *lengths) for lengths in kinds if compiled], 0.0, machine)
     machine.seed_ranks_apart()
     run.resume(TorchState(machine, model.net, [optimizer], {"loss_scale": scale.state}))

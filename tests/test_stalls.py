@@ -139,8 +139,8 @@ def test_the_speech_script_compiles_each_kind_of_batch_before_its_clock_starts(t
     monkeypatch.setattr(Machine, "should_compile", lambda *_: True)
     monkeypatch.setattr(Run, "resume", lambda *a, real=Run.resume: counts.append(len(compiled)) or real(*a))
     monkeypatch.setattr(Run, "log", lambda *a, **row: counts.append(len(compiled)) or log(*a, **row))
-    script.main(script.Config(preset="smoke", device="cpu", steps=3, val_every=0, workers=0, out_dir=str(tmp_path)))
-    assert counts == [3] * 4
+    script.main(script.Config(preset="smoke", device="cpu", steps=9, val_every=0, workers=0, out_dir=str(tmp_path)))
+    assert counts == [4] * 10
 
 
 def test_a_sprint_does_not_wait_for_the_compiler_to_be_imported(tmp_path):
