@@ -135,6 +135,7 @@ def launch(main: Callable[[], object]) -> None:
     """
     gc.freeze()
     gc.enable()
+    gc.set_threshold(*gc.get_threshold()[:2], 100)  # else later imports set off one full pass after another
     try:
         main()
     except Stop as error:

@@ -83,4 +83,4 @@ def test_a_pretrained_speech_model_needs_no_network(tmp_path):
 def test_the_compiled_loss_keeps_the_logits_and_their_gradient_in_bf16(line, tmp_path):
     _, figures = rehearse(line, *harness.random_tokens(tmp_path, 50257, 1 << 16, 1024), "--compile")
     logits_gb = 8192 * 50257 * 2 / 1e9
-    assert 3 * logits_gb < figures["traffic"] < 6.5 * logits_gb  # a gradient in fp32 would add four times their size
+    assert 3 * logits_gb < figures["traffic"] < 6.5 * logits_gb  # a gradient in fp32 would add twice their size or more
