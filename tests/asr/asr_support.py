@@ -11,7 +11,7 @@ import soxr
 
 from data.builtin_speech import WORDS, tones
 
-QUICK = dict(preset="smoke", workers=0, batch_seconds=2.5, steps=6, val_every=0, audio_previews=0)
+QUICK = dict(preset="smoke", precision="fp32", workers=0, batch_seconds=2.5, steps=6, val_every=0, audio_previews=0)
 
 
 def encoded(samples, rate=16000, channels=1, **format):

@@ -86,7 +86,8 @@ def test_uniform_logits_give_the_closed_form_and_one_frame_too_few_gives_no_alig
 @pytest.mark.parametrize("family", asr.FAMILIES)
 def test_a_steps_gradient_is_that_of_the_summed_nll_over_all_its_tokens(models, family, tmp_path):
     """The oracle is transformers' own loss on the export, with no recomputation."""
-    model, machine = build(models[family], dropout=0.0, grad_checkpoint=True), Machine(asr.Config())
+    model = build(models[family], dropout=0.0, grad_checkpoint=True)
+    machine = Machine(asr.Config(device="cpu", precision="fp32"))
     batches = [[(4000, [3, 3, 4]), (3000, [5])], [(6100, [4, 2, 5, 3])]]
     heard = [[asr.Heard(0, [(model.ears(noise(n)), slice(None))], ids) for n, ids in batch] for batch in batches]
     nll, unaligned = asr.backward(model, heard, 1 / 8, machine).tolist()
@@ -107,6 +108,21 @@ def test_a_steps_gradient_is_that_of_the_summed_nll_over_all_its_tokens(models, 
         assert p.requires_grad == ("feature_extractor" not in name and "masked_spec" not in name)
         if p.requires_grad:
             torch.testing.assert_close(p.grad, oracle.get_parameter(name).grad, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", asr.FAMILIES)
+def test_bf16_gives_nearly_the_fp32_gradient_of_every_weight(models, family):
+    model, found = build(models[family], dropout=0.0, freeze_front_end=False), []
+    heard = [asr.Heard(0, [(model.ears(noise(n)), slice(None))], ids) for n, ids in [(9000, [3, 3, 4]), (7000, [5])]]
+    for precision in ("fp32", "bf16"):
+        model.zero_grad()
+        nll, _ = asr.backward(model, [heard], 1.0, Machine(asr.Config(device="cpu", precision=precision))).tolist()
+        found.append((nll, {name: p.grad for name, p in model.named_parameters() if p.requires_grad}))
+    (exact, wanted), (rounded, grads) = found
+    assert rounded != exact and rounded == pytest.approx(exact, rel=1e-2)
+    floor = 1e-4 * max(grad.norm() for grad in wanted.values())  # a key's bias has no gradient but rounding
+    for name, grad in wanted.items():
+        assert (grads[name] - grad).norm() < 0.2 * grad.norm() + floor, name
 
 
 def test_a_new_vocabulary_gets_a_new_head_even_at_the_old_size_and_only_new_parts_a_higher_rate(tmp_path):

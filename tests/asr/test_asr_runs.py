@@ -36,7 +36,8 @@ def through_the_pipeline(export, paths):
 
 
 def transcripts(tmp_path, run, *data, **flags):
-    transcribe.main(transcribe.Config(run=str(run), data=tuple(map(str, data)), out=str(tmp_path / "out"), **flags))
+    flags |= dict(run=str(run), data=tuple(map(str, data)), out=str(tmp_path / "out"), precision="fp32")
+    transcribe.main(transcribe.Config(**flags))
     return read_lines(tmp_path / "out")
 
 

@@ -79,7 +79,7 @@ class Runs(dict):
 
     def __missing__(self, name):
         run, script = self.folder / name, train_gpt2_muon
-        common = dict(data=str(self.text), out_dir=str(run))
+        common = dict(data=str(self.text), out_dir=str(run), precision="fp32")  # as the tools compute
         if name == "speedrun":
             script.main(script.Config(**SMALL, **common, steps=30, save_every=15))
         elif name == "fela":
@@ -280,7 +280,7 @@ def test_a_new_run_starts_from_an_export(runs, tmp_path, name):
     run = runs.clone(name, tmp_path)
     folder, old = str(export.main(export.Config(run=str(run)))), json.loads((run / "config.json").read_text())["flags"]
     shutil.rmtree(run / "checkpoints")
-    flags = dict(data=old["data"], out_dir=str(tmp_path / "new"), preset="smoke", stop_at=0)
+    flags = dict(data=old["data"], out_dir=str(tmp_path / "new"), preset="smoke", precision="fp32", stop_at=0)
     if name == "dragon":
         same = {key: old[key] for key in ("sequence_length", "batch_size", "val_iterations", "slw_window")}
         new = train_dragon.main(train_dragon.Config(**flags, **same, start_from_dir=folder))
