@@ -175,6 +175,7 @@ TINY_SHAPE: dict[str, Any] = dict(
 FAMILIES = ("wav2vec2-bert", "wav2vec2", "hubert", "wavlm")
 WINDOW_S, CONTEXT_S = 30, 5  # a longer recording is heard in windows, whose ends are context only
 MAX_BAD_STEPS = 10
+ONEDNN_PARAMETERS = 200_000  # oneDNN makes new kernels for each length of batch, which a smaller model does not repay
 MAX_HELD_OUT = 5000  # clips, unless --val_fraction is typed
 
 if __name__ == "__main__":
@@ -186,6 +187,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
+from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 
 from common import checkpoints, schedules
@@ -273,6 +275,7 @@ class Ears:
             raise UserError(f"the model in {folder} hears {self.extractor.sampling_rate} Hz; name one for 16 kHz")
         self.strides = [shape.adapter_stride] * shape.num_adapter_layers if getattr(shape, "add_adapter", 0) else []
         self.hop = (320 if self.is_mel else math.prod(shape.conv_stride)) * math.prod(self.strides)  # samples a frame
+        self.blas = ThreadpoolController().select(user_api="blas")
 
     def outputs(self, valid: Any) -> Any:
         """The frames T for so many input positions, as a number or an array."""
@@ -288,7 +291,8 @@ class Ears:
     def __call__(self, samples: np.ndarray) -> Features:
         if not self.frames(len(samples)):
             return Features(samples[:0], 0)
-        found = self.extractor(samples, sampling_rate=RATE, return_attention_mask=True, return_tensors="np")
+        with self.blas.limit(limits=1):  # numpy's idle threads would spin on the cores that torch needs next
+            found = self.extractor(samples, sampling_rate=RATE, return_attention_mask=True, return_tensors="np")
         values = found["input_features" if self.is_mel else "input_values"][0]
         return Features(values.astype(np.float32), int(found["attention_mask"].sum()))
 
@@ -1048,6 +1052,8 @@ def main(config: Config) -> Path | None:
             if start and not run.checkpoint:
                 start.load_into(model.net)
             describe_model(model.to(machine.device))
+            if machine.device.type == "cpu" and model.net.num_parameters() < ONEDNN_PARAMETERS:
+                machine.drop_onednn()
             machine.first(lambda: export(model, data.vocabulary, run.dir / "tokenizer", weights=False))
             machine.first(lambda: write_audit(data, run.dir))
             train(c, machine, run, model, data, workers, decoder, next(iter(uploads), None))

@@ -158,6 +158,7 @@ class Machine(World):
         torch.set_flush_denormal(True)  # Adam's moments of rare tokens decay into denormals, which CPUs crawl through
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+        self._had_onednn = torch.backends.mkldnn.enabled
         self._onednn = self.device.type == "cpu" and use_onednn_for_fp32()
         if self.flags.deterministic:
             self._insist_on_determinism()
@@ -173,6 +174,7 @@ class Machine(World):
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         torch.set_flush_denormal(False)
+        torch.backends.mkldnn.enabled = self._had_onednn
         if self._onednn:
             torch.backends.mkldnn.matmul.fp32_precision = "none"  # type: ignore[attr-defined]
         if kind is torch.OutOfMemoryError:
@@ -188,6 +190,11 @@ class Machine(World):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+    def drop_onednn(self) -> None:
+        """Until the context ends."""
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        say("oneDNN: off, as this run would not repay its kernels")
 
     def seed_ranks_apart(self) -> None:
         """Call once the model is built, so that dropout differs between ranks. A resume restores the generators."""

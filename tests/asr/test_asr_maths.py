@@ -10,6 +10,7 @@ import random
 import jiwer
 import numpy as np
 import pytest
+import threadpoolctl
 import torch
 import transformers
 from asr_support import save_model
@@ -38,6 +39,21 @@ def noise(n, seed=0):
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     return {family: save_model(tmp_path_factory.mktemp("model"), family) for family in asr.FAMILIES}
+
+
+def test_features_are_made_on_one_thread_of_numpy(models):
+    def threads():
+        return {pool["num_threads"] for pool in ears.blas.info()}
+
+    ears, seen = build(models["wav2vec2-bert"]).ears, []
+    if not threads():
+        pytest.skip("this numpy's BLAS has no threads to set")
+    extractor = ears.extractor
+    ears.extractor = lambda *args, **options: seen.append(threads()) or extractor(*args, **options)
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before = threads()
+        ears(noise(4000))
+        assert seen == [{1}] and threads() == before
 
 
 def test_w2v_bert_has_the_references_parameters_at_512_pieces():

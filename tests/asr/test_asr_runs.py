@@ -156,6 +156,16 @@ def test_a_login_that_can_only_read_fails_before_training(tmp_path, hub, monkeyp
     assert not (tmp_path / "run").exists()
 
 
+def test_only_a_small_model_goes_without_onednn_and_its_losses_are_the_same(tmp_path, corpus, monkeypatch):
+    states, backward = [], asr.backward
+    monkeypatch.setattr(asr, "backward", lambda *args: states.append(torch.backends.mkldnn.enabled) or backward(*args))
+    small = train(tmp_path / "small", steps=2, **corpus)
+    monkeypatch.setattr(asr, "ONEDNN_PARAMETERS", 1000)
+    large = train(tmp_path / "large", steps=2, **corpus)
+    assert states == [False, False, True, True]
+    assert curve(small) == pytest.approx(curve(large), rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("family", "letters", "flags"),
     [
