@@ -175,7 +175,6 @@ TINY_SHAPE: dict[str, Any] = dict(
 FAMILIES = ("wav2vec2-bert", "wav2vec2", "hubert", "wavlm")
 WINDOW_S, CONTEXT_S = 30, 5  # a longer recording is heard in windows, whose ends are context only
 MAX_BAD_STEPS = 10
-ONEDNN_PARAMETERS = 200_000  # oneDNN makes new kernels for each length of batch, which a smaller model does not repay
 MAX_HELD_OUT = 5000  # clips, unless --val_fraction is typed
 
 if __name__ == "__main__":
@@ -217,6 +216,8 @@ def resolve(config: Config) -> Config:
     if c.preset not in PRESETS:
         raise UserError(f"--preset {c.preset} is unknown; use one of {', '.join(PRESETS)}")
     c.fill(**PRESETS[c.preset] | (dict(steps=None) if c.typed("epochs") else {}))
+    if (c.preset, c.model) == ("smoke", TINY) and not c.typed("precision") and pick_device(c.device).type == "cpu":
+        c.fill(precision="fp32")  # faster than bf16 at this size
     c.fill(beam=16 if c.lm else 1)
     if c.workers is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -1052,8 +1053,7 @@ def main(config: Config) -> Path | None:
             if start and not run.checkpoint:
                 start.load_into(model.net)
             describe_model(model.to(machine.device))
-            if machine.device.type == "cpu" and model.net.num_parameters() < ONEDNN_PARAMETERS:
-                machine.drop_onednn()
+            machine.expect_varied_lengths(model)
             machine.first(lambda: export(model, data.vocabulary, run.dir / "tokenizer", weights=False))
             machine.first(lambda: write_audit(data, run.dir))
             train(c, machine, run, model, data, workers, decoder, next(iter(uploads), None))

@@ -186,6 +186,8 @@ def resolve(config: Config) -> Config:
     if c.preset not in PRESETS:
         raise UserError(f"--preset {c.preset} is unknown; use one of {', '.join(PRESETS)}")
     c.fill(**PRESETS[c.preset] | (dict(steps=None) if c.epochs else {}))
+    if (c.preset, c.model) == ("smoke", TINY) and not c.typed("precision") and pick_device(c.device).type == "cpu":
+        c.fill(precision="fp32")  # faster than bf16 at this size
     c.require("batch_size micro_tokens lora_rank val_tokens sample_tokens", lambda n: n >= 1, "1 or more")
     c.require("lr weight_decay grad_clip target_loss samples val_from", lambda x: x >= 0, "0 or more")
     c.require("epochs lora_alpha", lambda x: x > 0, "above 0")
@@ -702,6 +704,7 @@ def plan_memory(shape: Shape, config: Config, machine: Machine) -> None:
 def prepare_model(base: Pretrained, shape: Shape, config: Config, machine: Machine, run_tokens: float) -> Llama:
     """Load, choose the kernels and compile. No training data is touched."""
     model = load_model(base, shape, config, machine)
+    machine.expect_varied_lengths(model)
     if machine.device.type != "cpu":
         use_fast_paths(model, machine, flash=machine.device.type == "cuda" and machine.precision != "fp32")
     if machine.should_compile(flops_per_token(model, config.seq_len, 1) * run_tokens):

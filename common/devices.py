@@ -31,6 +31,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250}
 PEAK_TFLOPS |= {"A100": 312, "L40S": 362, "L4": 121, "V100": 125, "T4": 65, "RTX 4090": 165, "RTX 3090": 71}
 CPU_COMPILE_FLOPS = 1e14  # a shorter run does not win back the minute that compiling takes
+ONEDNN_PARAMETERS = 200_000  # about two blocks of width 64
 
 
 def pick_device(flag: str) -> torch.device:
@@ -191,10 +192,12 @@ class Machine(World):
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
-    def drop_onednn(self) -> None:
-        """Until the context ends."""
-        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-        say("oneDNN: off, as this run would not repay its kernels")
+    def expect_varied_lengths(self, model: torch.nn.Module) -> None:
+        """oneDNN makes new kernels for each shape of input. A small model goes without it, until the context ends."""
+        is_small = sum(p.numel() for p in model.parameters()) < ONEDNN_PARAMETERS
+        if is_small and self.device.type == "cpu" and self.precision == "fp32":  # torch's own bf16 products are slow
+            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+            say("oneDNN: off, as so small a model would not repay its kernels")
 
     def seed_ranks_apart(self) -> None:
         """Call once the model is built, so that dropout differs between ranks. A resume restores the generators."""

@@ -160,7 +160,7 @@ def test_only_a_small_model_goes_without_onednn_and_its_losses_are_the_same(tmp_
     states, backward = [], asr.backward
     monkeypatch.setattr(asr, "backward", lambda *args: states.append(torch.backends.mkldnn.enabled) or backward(*args))
     small = train(tmp_path / "small", steps=2, **corpus)
-    monkeypatch.setattr(asr, "ONEDNN_PARAMETERS", 1000)
+    monkeypatch.setattr("common.devices.ONEDNN_PARAMETERS", 1000)
     large = train(tmp_path / "large", steps=2, **corpus)
     assert states == [False, False, True, True]
     assert curve(small) == pytest.approx(curve(large), rel=1e-4)

@@ -153,6 +153,17 @@ def test_compiled_blocks_give_the_same_losses(llama, records, tmp_path, monkeypa
     assert curve(run) == pytest.approx(curve(eager), abs=1e-5) and 0 < counts[0] == graphs.frame_count
 
 
+def test_only_a_small_model_goes_without_onednn_and_its_losses_are_the_same(llama, records, tmp_path, monkeypatch):
+    states, loop = [], train_lora.train
+    monkeypatch.setattr(
+        train_lora, "train", lambda *parts: (states.append(torch.backends.mkldnn.enabled), loop(*parts))
+    )
+    small = train(llama, [records], tmp_path / "small")
+    monkeypatch.setattr("common.devices.ONEDNN_PARAMETERS", 1000)
+    large = train(llama, [records], tmp_path / "large")
+    assert states == [False, True] and curve(small) == pytest.approx(curve(large), abs=1e-5)
+
+
 def test_fp16_skips_overflows_and_learns(llama, records, tmp_path):
     run = train(llama, [records], tmp_path, precision="fp16", lora_alpha=300, steps=12, lr=1e-3)
     first, last = curve(run, "val_loss")

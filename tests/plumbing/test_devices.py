@@ -1,3 +1,4 @@
+import importlib
 import math
 
 import pytest
@@ -86,3 +87,20 @@ def test_what_a_compiled_forward_pass_keeps_in_fp32_stays_so_in_the_backward_pas
     with torch.autocast("cpu", torch.bfloat16):
         total = torch.compile(exact_product, backend="aot_eager")(a, b).sum()
     torch.testing.assert_close(torch.autograd.grad(total, a)[0], b.sum(1).expand(8, 8))
+
+
+@pytest.mark.parametrize("script", ["train_lora", "train_asr_finetune"])
+def test_a_tiny_smoke_model_takes_fp32_on_a_cpu_unless_told_otherwise(script):
+    def precision(**flags):
+        return module.resolve(module.Config(preset="smoke", device="cpu", **flags)).precision
+
+    module = importlib.import_module(script)
+    assert [precision(), precision(precision="bf16"), precision(model="large")] == ["fp32", "bf16", "auto"]
+
+
+@pytest.mark.parametrize(("precision", "width", "kept"), [("fp32", 8, False), ("fp32", 512, True), ("bf16", 8, True)])
+def test_onednn_is_dropped_for_a_small_fp32_model_until_the_run_ends(precision, width, kept):
+    with Machine(RunFlags(device="cpu", precision=precision)) as machine:
+        machine.expect_varied_lengths(torch.nn.Linear(width, width))
+        assert torch.backends.mkldnn.enabled == kept
+    assert torch.backends.mkldnn.enabled
