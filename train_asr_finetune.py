@@ -191,7 +191,7 @@ from torch import Tensor, nn
 
 from common import checkpoints, schedules
 from common.allocator import keep_freed_memory
-from common.devices import LossScale, Machine, pick_device
+from common.devices import LossScale, Machine, pick_device, prefer_fp32_on_cpu
 from common.files import cache_dir, digest, lock, replacing, sync, write_json, writing
 from common.hub import Uploads
 from common.pretrained import Pretrained
@@ -216,8 +216,8 @@ def resolve(config: Config) -> Config:
     if c.preset not in PRESETS:
         raise UserError(f"--preset {c.preset} is unknown; use one of {', '.join(PRESETS)}")
     c.fill(**PRESETS[c.preset] | (dict(steps=None) if c.typed("epochs") else {}))
-    if (c.preset, c.model) == ("smoke", TINY) and not c.typed("precision") and pick_device(c.device).type == "cpu":
-        c.fill(precision="fp32")  # faster than bf16 at this size
+    if (c.preset, c.model) == ("smoke", TINY):
+        prefer_fp32_on_cpu(c)
     c.fill(beam=16 if c.lm else 1)
     if c.workers is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -256,6 +256,8 @@ def resolve(config: Config) -> Config:
 
 # ---- Features and augmentation ----
 
+BLAS = ThreadpoolController().select(user_api="blas")
+
 
 class Features(NamedTuple):
     values: np.ndarray  # (S,) samples or (S, 160) pairs of mel frames
@@ -276,7 +278,6 @@ class Ears:
             raise UserError(f"the model in {folder} hears {self.extractor.sampling_rate} Hz; name one for 16 kHz")
         self.strides = [shape.adapter_stride] * shape.num_adapter_layers if getattr(shape, "add_adapter", 0) else []
         self.hop = (320 if self.is_mel else math.prod(shape.conv_stride)) * math.prod(self.strides)  # samples a frame
-        self.blas = ThreadpoolController().select(user_api="blas")
 
     def outputs(self, valid: Any) -> Any:
         """The frames T for so many input positions, as a number or an array."""
@@ -292,7 +293,7 @@ class Ears:
     def __call__(self, samples: np.ndarray) -> Features:
         if not self.frames(len(samples)):
             return Features(samples[:0], 0)
-        with self.blas.limit(limits=1):  # numpy's idle threads would spin on the cores that torch needs next
+        with BLAS.limit(limits=1):  # numpy's idle threads would spin on the cores that torch needs next
             found = self.extractor(samples, sampling_rate=RATE, return_attention_mask=True, return_tensors="np")
         values = found["input_features" if self.is_mel else "input_values"][0]
         return Features(values.astype(np.float32), int(found["attention_mask"].sum()))

@@ -165,7 +165,7 @@ from torch.utils.checkpoint import checkpoint
 from common import folder as run_folder
 from common import pretrained, schedules
 from common.batches import IGNORE, order
-from common.devices import Machine, pick_device, put
+from common.devices import Machine, pick_device, prefer_fp32_on_cpu, put
 from common.files import cache_dir, digest, lock, read_json, replacing, sync, write_json, writing
 from common.guard import Guard, clip
 from common.pretrained import Pretrained
@@ -186,8 +186,8 @@ def resolve(config: Config) -> Config:
     if c.preset not in PRESETS:
         raise UserError(f"--preset {c.preset} is unknown; use one of {', '.join(PRESETS)}")
     c.fill(**PRESETS[c.preset] | (dict(steps=None) if c.epochs else {}))
-    if (c.preset, c.model) == ("smoke", TINY) and not c.typed("precision") and pick_device(c.device).type == "cpu":
-        c.fill(precision="fp32")  # faster than bf16 at this size
+    if (c.preset, c.model) == ("smoke", TINY):
+        prefer_fp32_on_cpu(c)
     c.require("batch_size micro_tokens lora_rank val_tokens sample_tokens", lambda n: n >= 1, "1 or more")
     c.require("lr weight_decay grad_clip target_loss samples val_from", lambda x: x >= 0, "0 or more")
     c.require("epochs lora_alpha", lambda x: x > 0, "above 0")

@@ -68,6 +68,12 @@ def pick_precision(flag: str, device: torch.device) -> str:
     return flag if flag != "auto" else "bf16" if has_bf16 else "fp32"
 
 
+def prefer_fp32_on_cpu(flags: RunFlags) -> None:
+    """For a tiny model, which is faster so than in bf16. A typed --precision stands."""
+    if not flags.typed("precision") and pick_device(flags.device).type == "cpu":
+        flags.fill(precision="fp32")
+
+
 def put(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """A plain copy to a GPU would first wait for all that the GPU has been given."""
     tensor = torch.as_tensor(values)

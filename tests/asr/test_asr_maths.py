@@ -1,6 +1,7 @@
 """Lengths, loss, gradients, decoding and scores, each against an independent oracle."""
 
 import collections
+import copy
 import functools
 import io
 import itertools
@@ -43,7 +44,7 @@ def models(tmp_path_factory):
 
 def test_features_are_made_on_one_thread_of_numpy(models):
     def threads():
-        return {pool["num_threads"] for pool in ears.blas.info()}
+        return {pool["num_threads"] for pool in asr.BLAS.info()}
 
     ears, seen = build(models["wav2vec2-bert"]).ears, []
     if not threads():
@@ -54,6 +55,11 @@ def test_features_are_made_on_one_thread_of_numpy(models):
         before = threads()
         ears(noise(4000))
         assert seen == [{1}] and threads() == before
+
+
+def test_a_model_can_be_copied_as_for_an_average_of_its_weights(models):
+    model = build(models["wav2vec2-bert"])
+    assert np.array_equal(copy.deepcopy(model).ears(noise(4000)).values, model.ears(noise(4000)).values)
 
 
 def test_w2v_bert_has_the_references_parameters_at_512_pieces():
