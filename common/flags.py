@@ -13,9 +13,11 @@ import itertools
 import math
 import re
 import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from decimal import Decimal, InvalidOperation
+from types import ModuleType
 from typing import Any, ClassVar, Literal, NoReturn, TypeVar, get_args, get_origin, get_type_hints
 
 from common.console import UserError, is_speaker, leave, warn
@@ -241,8 +243,26 @@ def _build_parser(cls: type[Flags], description: str | None, with_help: bool) ->
     return parser, booleans
 
 
+def _register_script(cls: type) -> None:
+    """cProfile runs a script outside the module `__main__`, where --help and pickle look for the script's classes."""
+    if cls.__module__ != "__main__" or getattr(sys.modules["__main__"], cls.__name__, None) is cls:
+        return
+    callers = (frame.f_globals for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    if not (names := next((names for names in callers if names.get(cls.__name__) is cls), {})):
+        return
+
+    def find(name: str) -> Any:
+        if name not in names:
+            raise AttributeError(name)
+        return names[name]
+
+    sys.modules["__main__"] = ModuleType("__main__")
+    vars(sys.modules["__main__"]).update(names, __getattr__=find)  # `find` is for what the script defines later
+
+
 def parse(cls: type[F], description: str | None = None, argv: Sequence[str] | None = None) -> F:
     """The command line as a `cls`. Bad flags end the process with one line and status 2."""
+    _register_script(cls)
     words = list(sys.argv[1:] if argv is None else argv)
     if (with_help := bool({"-h", "--help"} & set(words))) and not is_speaker():
         sys.exit(0)

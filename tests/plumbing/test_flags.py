@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
@@ -5,6 +7,7 @@ import pytest
 
 from common import flags
 from common.console import redact, say
+from support import ROOT
 
 
 @dataclass(kw_only=True)
@@ -108,3 +111,20 @@ def test_secrets_are_hidden(text):
 def test_text_cannot_steer_the_terminal(capsys):
     say("a\x1b[2Jb\nc")
     assert capsys.readouterr().out == "a\\x1b[2Jb\nc\n"
+
+
+def profiled(tmp_path, script, *arguments):
+    words = [sys.executable, "-m", "cProfile", "-o", tmp_path / "profile", ROOT / script, *arguments]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize(("script", "flag"), [("train_lora.py", "--steps"), ("tools/sample.py", "--prompt")])
+def test_help_works_under_cprofile(tmp_path, script, flag):
+    assert flag in profiled(tmp_path, script, "--help")
+
+
+def test_data_workers_send_a_scripts_own_classes_under_cprofile(tmp_path):
+    words = "--preset smoke --steps 2 --workers 1 --out_dir"
+    assert "done: step 2/2" in profiled(tmp_path, "train_asr_finetune.py", *words.split(), tmp_path / "run")
