@@ -8,7 +8,7 @@ gets below 2.25 in about a minute. docs/gpt2_muon.md is the manual, and docs/isl
 with a slow link or none.
 
 Muon: kellerjordan.github.io/posts/muon. Polar Express: arXiv 2505.16932. Gated linear attention: arXiv 2312.06635.
-DiLoCo: arXiv 2311.08105. Branch-Train-Merge: arXiv 2208.03306.
+Adaptive softmax: arXiv 1609.04309. DiLoCo: arXiv 2311.08105. Branch-Train-Merge: arXiv 2208.03306.
 The speedrun transformer follows the recipes of modded-nanogpt and nanochat.
 
 Shapes: B batch, T time, d width, H heads, D head width, V vocabulary, C chunk length, N chunks.
@@ -94,6 +94,9 @@ class Config(NodeFlags, CoordCheckFlags, TextFlags):
     """speedrun: three layers of four look back only a quarter of --seq_len, rounded up to a multiple of 128."""
     softcap: float = 15.0
     """speedrun: squash the logits into plus or minus this; 0 for no cap."""
+    common_ids: int = 0
+    """speedrun: the ids from this one on share one logit, and a second softmax chooses among them. That saves time on
+    a CPU, where it is worked out only for the targets that need it. 0 is one softmax over all."""
     # -- Optimizer
     optimizer: Literal["muon", "adamw"] = "muon"
     """For the blocks' matrices. All else takes AdamW."""
@@ -144,7 +147,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     "sprint-wide": SMALL | dict(  # what sprint becomes on a large vocabulary, such as the characters of Chinese
         n_embd=96, n_layer=1, n_head=1, mlp_width=96, seq_len=64, total_batch=2048, steps=192,
-        attention=True, ngram_order=4, ngram_rows=16384, value_embeds=True,
+        attention=True, ngram_order=4, ngram_rows=16384, value_embeds=True, common_ids=512,
         matrix_lr=0.05, emb_lr=0.4, head_lr=0.006, grad_clip=0.0,
         softcap=0.0, normuon=False, cautious_decay=False, weight_decay=0.0, val_tokens=1 << 20,
     ),
@@ -182,7 +185,7 @@ ARCH_DEFAULTS: dict[str, dict[str, Any]] = {
 ARCH_SHAPE = {  # the flags that make one architecture's model what it is
     "fela": "fno_taps",
     "gpt2": "n_positions",
-    "speedrun": "attention value_embeds ngram_order ngram_rows windows softcap",
+    "speedrun": "attention value_embeds ngram_order ngram_rows windows softcap common_ids",
 }
 SHAPE = "arch n_embd n_layer n_head mlp_width vocab_size"
 TUNED = {"n_head", "mlp_width", "fno_taps", "matrix_lr", "emb_lr", "weight_decay", "lr_min_ratio"}  # to a preset's arch
@@ -233,7 +236,7 @@ def resolve(config: Config) -> Config:
     c.require("n_embd n_layer seq_len total_batch device_batch gla_chunk ngram_order", lambda n: n > 0, "1 or more")
     c.require(
         "n_head mlp_width n_positions fno_taps ngram_rows softcap tokens sample_tokens matrix_lr emb_lr head_lr "
-        "weight_decay grad_clip instance_price",
+        "weight_decay grad_clip instance_price common_ids",
         lambda x: x >= 0,
         "0 or more",
     )
@@ -309,6 +312,8 @@ def check_flags(c: Config, data: Corpus) -> None:
             c.idle(names + {"fela": " gla_chunk", "speedrun": " head_lr"}.get(arch, ""), f"with --arch {c.arch}")
     if c.arch == "speedrun" and c.ngram_order == 1:
         c.idle("ngram_rows", "with --ngram_order 1")
+    if c.arch == "speedrun" and c.common_ids >= data.vocab_size:
+        c.idle("common_ids", f"on a vocabulary of {data.vocab_size} ids")
     if c.arch == "speedrun" and not c.attention:
         c.idle("n_head value_embeds windows", "without --attention")
     elif c.arch == "speedrun" and (c.n_layer == 1 or c.seq_len <= 129):
@@ -590,12 +595,13 @@ class Speedrun(LanguageModel):
         value_rows = [padded if config.value_embeds and (L - 1 - i) % 2 == 0 else 0 for i in range(L)]
         self.blocks = nn.ModuleList(SpeedrunBlock(config, self.windows[i], value_rows[i]) for i in range(L))
         self.head = linear(d, padded, std=0.001)
+        self.rare_head = linear(d, 1, std=0.001) if 0 < config.common_ids < self.vocab_size else None
         # Before each block, the stream is remixed with the token's embedding and its n-grams'.
         self.stream_gains = nn.Parameter(torch.tensor(np.linspace(1.15, 1.05, L).tolist()))
         self.embed_gains = nn.Parameter(torch.tensor(np.linspace(0.20, 0.05, L).tolist()))
         self.ngram_gains = nn.Parameter(torch.full((L,), 0.1)) if self.ngrams else None
 
-    def logits(self, ids: Tensor) -> Tensor:
+    def features(self, ids: Tensor) -> Tensor:
         config, D = self.config, self.config.n_embd // self.config.n_head
         x = x0 = norm(self.embed(ids))  # (B, T, d)
         cos, sin = rope_tables(torch.arange(ids.size(1), device=x.device, dtype=x.dtype), D)
@@ -608,7 +614,30 @@ class Speedrun(LanguageModel):
             if self.ngram_gains is not None:
                 x = x + self.ngram_gains[i] * ngrams
             x = self.apply_block(block, x, ids, cos, sin)
-        return self.project(norm(x), self.head.weight, config.softcap)
+        return norm(x)
+
+    def logits(self, ids: Tensor) -> Tensor:
+        x, n, softcap = self.features(ids), self.config.common_ids, self.config.softcap
+        logits = self.project(x, self.head.weight, softcap)
+        if self.rare_head is None:
+            return logits
+        shared = self.project(x, self.rare_head.weight, softcap)[..., :1]
+        return torch.cat([wide(logits[..., :n]), shared + wide(logits[..., n:]).log_softmax(-1)], -1)
+
+    def forward(self, ids: Tensor, targets: Tensor | None = None) -> Tensor:
+        """With --common_ids, skip the rare ids' logits where the target is common. A GPU would wait to learn where."""
+        if targets is None or self.rare_head is None or not ids.is_cpu or torch.compiler.is_compiling():
+            return super().forward(ids, targets)
+
+        def losses(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+            logits = wide(self.project(x, weight, self.config.softcap))
+            return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
+
+        x, targets, n = self.features(ids).flatten(0, 1), targets.flatten(), self.config.common_ids
+        common, rare = self.head.weight[: self.vocab_size].tensor_split([n])
+        first = losses(x, torch.cat([common, self.rare_head.weight]), targets.clamp_max(n))
+        (at,) = torch.where(targets >= n)
+        return first.index_add(0, at, losses(x.index_select(0, at), rare, targets[at] - n)).view_as(ids)
 
     def use_fast_paths(self, machine: Machine, compiled: bool) -> None:
         check_attention(self, machine)
@@ -855,7 +884,7 @@ def from_hugging_face(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def adopt_shape(config: Config, source: Weights) -> None:
     """Take the untyped model flags from where --init_from's weights were trained, and refuse typed ones that differ."""
-    shape = source.flags
+    shape: dict[str, Any] = {"common_ids": 0} | source.flags  # a run that does not name it has one softmax
     if hf := source.hugging_face_config:
         ours = dict(
             model_type="gpt2", activation_function="gelu_new", layer_norm_epsilon=1e-5, tie_word_embeddings=True
@@ -1015,6 +1044,7 @@ def build_optimizers(model: LanguageModel, machine: Machine) -> list[Optimizer]:
     }
     if c.arch == "speedrun":
         recipes["table"] |= dict(betas=(0.8, 0.995), weight_decay=0.001)
+        recipes["rare_head"] = recipes["head"]
         recipes["value_table"] = recipes["table"] | dict(lr=c.emb_lr * s / 2, weight_decay=0.01)
         for i, n in enumerate(ngram_lengths(c.ngram_order)[1:], 1):  # a long n-gram is rare, so its gradient is noisy
             recipes[f"ngrams.{i}"] = recipes["table"] | dict(lr=c.emb_lr * s * math.sqrt(2 / n), betas=(0.3, 0.995))
@@ -1135,7 +1165,7 @@ def start_coord_check(model: LanguageModel, batches: Batches, machine: Machine) 
     c, matrices = model.config, {}
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Embedding | nn.Linear):
-            kind = "embed" if isinstance(layer, nn.Embedding) else "head" if name == "head" else "hidden"
+            kind = "embed" if isinstance(layer, nn.Embedding) else "head" if name.endswith("head") else "hidden"
             matrices[f"{name}.weight"] = kind, 1.0
     ids = torch.from_numpy(batches.tokens.read(0, c.seq_len)).long().to(machine.device)
     blocks = {f"blocks.{i}": block for i, block in enumerate(model.blocks)}

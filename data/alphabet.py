@@ -15,11 +15,11 @@ MAX_CHARACTERS = 8192
 
 
 def find(inputs: Sequence[writer.Input], limit: int | None) -> tokenizers.Tokenizer:
-    """Of at most `limit` characters of the inputs. It is cached, so that cached tokens need no network."""
+    """Of at most `limit` characters of the inputs, commonest first. Cached, so that cached tokens need no network."""
     if other := next((entry for entry in inputs if entry.kind != "text"), None):
         raise UserError(f"--tokenizer alphabet needs text, and {other.file.url} holds token ids; name their tokenizer")
     left = min(SAMPLE_CHARS, limit or SAMPLE_CHARS)
-    recipe = writer.recipe({"train": inputs}, None, writer.READERS, left, MIN_COUNT, MAX_CHARACTERS)
+    recipe = writer.recipe({"train": inputs}, None, writer.READERS, left, MIN_COUNT, MAX_CHARACTERS, "by count")
     if not ((folder := cache_dir("alphabets", recipe)) / tokenizers.INFO).exists():
         sample = []
         for piece in (p for entry in inputs for p in entry.pieces(documents.Blanks())):
@@ -29,5 +29,5 @@ def find(inputs: Sequence[writer.Input], limit: int | None) -> tokenizers.Tokeni
         codes = tokenizers.code_points("".join(sample))
         codes, counts = np.unique(codes[codes > 127], return_counts=True)
         commonest = np.argsort(-counts, kind="stable")[: min(MAX_CHARACTERS, (counts >= MIN_COUNT).sum())]
-        tokenizers.Alphabet("".join(map(chr, sorted(codes[commonest])))).save(folder)
+        tokenizers.Alphabet("".join(map(chr, codes[commonest]))).save(folder)
     return tokenizers.load(str(folder))

@@ -51,6 +51,7 @@ CHANGES = {
         ngram_order=3, ngram_rows=99, windows=False, softcap=0.0, optimizer="adamw", matrix_lr=0.01, emb_lr=0.1,
         head_lr=0.02, weight_decay=0.0, lr_min_ratio=1.0, normuon=False, cautious_decay=False, grad_clip=0.01,
         precision="bf16", vocab_size=300, max_data_tokens=9000, val_tokens=99, arch="gpt2", attention=False,
+        common_ids=110,
     ),
     "fela": dict(fno_taps=4, weight_decay=0.0, emb_lr=0.1, lr_min_ratio=1.0, normuon=True, precision="bf16"),
     "gpt2": dict(n_positions=300, weight_decay=0.0, emb_lr=0.1, precision="bf16"),
@@ -74,6 +75,7 @@ def test_each_flag_changes_the_result(tmp_path, text_file, arch):
         (dict(token_dtype="int32", wandb_name="x", stop_at=99), ["token_dtype", "wandb_name", "stop_at"]),
         (dict(attention=False, n_head=2, value_embeds=True, windows=True), ["n_head", "value_embeds", "windows"]),
         (dict(arch="gpt2", attention=False), ["attention"]),
+        (dict(common_ids=261), ["common_ids"]),
         (dict(arch="fela", gla_chunk=8), []),
     ],
 )

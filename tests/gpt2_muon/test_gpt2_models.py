@@ -26,7 +26,7 @@ from support import ROOT, hub_model, launch
         (dict(preset="gpt2-124m"), 124_439_808),
         (dict(preset="gpt2-small", arch="gpt2"), 124_439_808),
         (dict(preset="sprint"), 3_692_547),
-        (dict(preset="sprint-wide", vocab_size=2942), 5_621_775),
+        (dict(preset="sprint-wide", vocab_size=2942), 5_621_871),
         (dict(preset="distance"), 17_063_963),
         (dict(preset="fineweb"), 586_989_780),
         (dict(preset="speedrun-124m"), 586_989_780),
@@ -219,6 +219,35 @@ def test_without_attention_the_model_is_an_mlp_over_its_ngrams(order, lengths):
     x = x + (rms(x) @ block.up.weight.T).relu().square() @ block.down.weight.T
     assert_same(model(ids)[0], rms(x) @ model.head.weight[:261].T, list(model.parameters()))
     assert model.flops_per_token() == 6 * (2 * 64 * 256 + 64 * 261)
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+@pytest.mark.parametrize("n", [1, 100, 260])
+def test_the_softmax_in_two_parts_equals_torchs_adaptive_one(n, on_cpu, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", on_cpu)  # else the path of an accelerator
+    model, ids = random_model("speedrun", n_layer=1, softcap=0.0, common_ids=n), random_ids(20)
+    targets, x = (
+        torch.cat([torch.tensor([0, n - 1, n, 260]), random_ids(36, B=1)[0]]),
+        model.features(ids).flatten(0, 1),
+    )
+    weights = {
+        "head.weight": torch.cat([model.head.weight[:n], model.rare_head.weight]),
+        "tail.0.0.weight": torch.eye(64, dtype=x.dtype),
+        "tail.0.1.weight": model.head.weight[n:261],
+    }
+    theirs = torch.nn.AdaptiveLogSoftmaxWithLoss(64, 261, [n], div_value=1.0)
+    expected = -torch.func.functional_call(theirs, weights, (x, targets)).output.view_as(ids)
+    assert_same(model(ids, targets.view_as(ids)), expected, list(model.parameters()))
+
+
+@pytest.mark.parametrize("choices", [[3, 99], [100, 260], [3, 200, script.IGNORE], [script.IGNORE]])
+def test_skipping_the_rare_logits_changes_no_loss_or_gradient(choices):
+    """Every weight must get a gradient even without a rare target, or ranks would wait for each other."""
+    model, ids = random_model("speedrun", n_layer=1, softcap=2.0, common_ids=100), random_ids(20)
+    targets, params = torch.tensor(choices)[ids % len(choices)], list(model.parameters())
+    expected = F.cross_entropy(model(ids).mT, targets, reduction="none")
+    assert_same(model(ids, targets), expected, params)
+    assert_same(torch.compile(model, fullgraph=True, backend="eager")(ids, targets), expected, params)
 
 
 @pytest.mark.parametrize("on_cpu", [True, False])

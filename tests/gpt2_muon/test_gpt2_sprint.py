@@ -1,5 +1,6 @@
 """The sprint fits itself to the text's alphabet and length."""
 
+import json
 import shutil
 
 import numpy as np
@@ -99,3 +100,13 @@ def test_a_wide_run_resumes_samples_and_trains_on_with_other_characters(tmp_path
     (other := tmp_path / "other.txt").write_text(hanzi(330, 9), encoding="utf-8")
     later = train(tmp_path / "later", str(other), preset="sprint", init_from=str(run), val_data=text, val_every=9)
     assert curve(later, "val_bpb")[0] < 0.1
+
+
+def test_a_starting_model_that_does_not_name_its_softmax_has_a_plain_one(tmp_path):
+    (text := tmp_path / "text.txt").write_text(hanzi(300, 9), encoding="utf-8")
+    run = train(tmp_path / "run", str(text), preset="sprint", common_ids=0)
+    record = json.loads((run / "config.json").read_text())
+    del record["flags"]["common_ids"]
+    (run / "config.json").write_text(json.dumps(record))
+    later = train(tmp_path / "later", str(text), preset="sprint", init_from=str(run), val_every=9)
+    assert curve(later, "val_bpb")[0] == curve(run, "val_bpb")[-1]

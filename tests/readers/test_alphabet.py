@@ -37,10 +37,10 @@ def test_only_the_frequent_characters_of_the_training_text_get_an_id(tmp_path):
 
 def test_the_sample_and_the_alphabet_are_bounded(tmp_path, monkeypatch):
     text = written(tmp_path / "a.txt", "é" * 20 + "本" * 40 + "日" * 30 + "Ї" * 99)
-    assert load(text, tokenizer="alphabet", max_data_tokens=50).tokenizer.characters == "é本"
+    assert load(text, tokenizer="alphabet", max_data_tokens=50).tokenizer.characters == "本é"
     monkeypatch.setattr(alphabet, "SAMPLE_CHARS", 90)
     monkeypatch.setattr(alphabet, "MAX_CHARACTERS", 2)
-    assert load(text, tokenizer="alphabet").tokenizer.characters == "日本"
+    assert load(text, tokenizer="alphabet").tokenizer.characters == "本日"
 
 
 def test_cached_text_is_not_read_again_and_edited_text_is(tmp_path, monkeypatch):
