@@ -226,10 +226,8 @@ def test_without_attention_the_model_is_an_mlp_over_its_ngrams(order, lengths):
 def test_the_softmax_in_two_parts_equals_torchs_adaptive_one(n, on_cpu, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", on_cpu)  # else the path of an accelerator
     model, ids = random_model("speedrun", n_layer=1, softcap=0.0, common_ids=n), random_ids(20)
-    targets, x = (
-        torch.cat([torch.tensor([0, n - 1, n, 260]), random_ids(36, B=1)[0]]),
-        model.features(ids).flatten(0, 1),
-    )
+    targets = torch.cat([torch.tensor([0, n - 1, n, 260]), random_ids(36, B=1)[0]])
+    x = model.features(ids).flatten(0, 1)
     weights = {
         "head.weight": torch.cat([model.head.weight[:n], model.rare_head.weight]),
         "tail.0.0.weight": torch.eye(64, dtype=x.dtype),
