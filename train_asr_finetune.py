@@ -193,6 +193,7 @@ from common import checkpoints, schedules
 from common.allocator import keep_freed_memory
 from common.devices import LossScale, Machine, pick_device, prefer_fp32_on_cpu
 from common.files import cache_dir, digest, lock, replacing, sync, write_json, writing
+from common.guard import total_norm
 from common.hub import Uploads
 from common.pretrained import Pretrained
 from common.run import Run, show_flags
@@ -1163,7 +1164,7 @@ def train(
                 nll, sums["unaligned"] = machine.sum(totals).tolist()
                 loss = nll / sums["tokens"]
                 grads = [p.grad for p in trained if p.grad is not None]
-                grad_norm = nn.utils.get_total_norm(grads).item() / factor
+                grad_norm = total_norm(grads).item() / factor
                 row |= dict(loss=loss, grad_norm=grad_norm)
                 if accepts(step, loss, grad_norm, scale, run.notes):
                     torch._foreach_mul_(grads, min(1.0, (c.clip or math.inf) / (grad_norm + 1e-6)) / factor)

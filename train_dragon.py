@@ -524,7 +524,7 @@ from common.batches import IGNORE, Batches, check_divides, validation_batches
 from common.devices import LossScale, Machine, pick_device, put
 from common.files import read_json, replacing, writing
 from common.folder import FORMAT, public
-from common.guard import Guard, clip
+from common.guard import Guard, clip, total_norm
 from common.metrics import read_rows
 from common.opaque import opaque
 from common.run import Run, show_flags
@@ -2701,7 +2701,7 @@ class Optimizer:
         return [local(weight.grad) for weight in self.weights.values() if weight.grad is not None]
 
     def gradient_norm(self) -> Tensor:
-        return self.over_shards(nn.utils.get_total_norm(self.gradients()).square()).sqrt()
+        return self.over_shards(total_norm(self.gradients()).square()).sqrt()
 
     @torch.no_grad()
     def step(self, schedule: float) -> None:
@@ -2946,8 +2946,8 @@ def inspect(model: Dragon, run: Run, loss_scale: float) -> None:
     lines = []
     for name, weight in model.named_parameters():
         assert weight.grad is not None
-        w, grad_norm = whole(weight), whole(weight.grad).norm() / loss_scale
-        values = torch.stack([w.norm(), w.min(), w.max(), w.mean(), grad_norm]).tolist()
+        w, grad_norm = whole(weight), total_norm([whole(weight.grad)]) / loss_scale
+        values = torch.stack([total_norm([w]), w.min(), w.max(), w.mean(), grad_norm]).tolist()
         row = dict(zip(("param_norm", "param_min", "param_max", "param_avg", "grad_norm"), values, strict=True))
         lines.append(json.dumps({"step": run.step, "param": name} | row) + "\n")
 

@@ -205,7 +205,7 @@ from common import branches, schedules
 from common.allocator import keep_freed_memory
 from common.batches import IGNORE, Batches, check_divides, validation_batches
 from common.devices import Machine, pick_device, put
-from common.guard import Guard, clip
+from common.guard import Guard, clip, total_norm
 from common.islands import Island
 from common.opaque import opaque
 from common.run import Run, show_flags
@@ -1364,7 +1364,7 @@ def train(config: Config, machine: Machine, run: Run, model: LanguageModel, data
         with check.update(step) if check else nullcontext(), run.clock():
             loss = machine.sum(backward(batches[step - 1]))  # like the norm, it stays on the device until it is logged
             grads = [p.grad for p in params if p.grad is not None]
-            grad_norm = nn.utils.get_total_norm(grads) / guard.factor
+            grad_norm = total_norm(grads) / guard.factor
             clip(grads, grad_norm, config.grad_clip, guard.factor)
             apply_schedule(optimizers, config, step - 1)
             if guard.admits(loss, grad_norm):

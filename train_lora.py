@@ -167,7 +167,7 @@ from common import pretrained, schedules
 from common.batches import IGNORE, order
 from common.devices import Machine, pick_device, prefer_fp32_on_cpu, put
 from common.files import cache_dir, digest, lock, read_json, replacing, sync, write_json, writing
-from common.guard import Guard, clip
+from common.guard import Guard, clip, total_norm
 from common.pretrained import Pretrained
 from common.run import Run, show_flags
 from common.state import TorchState
@@ -845,7 +845,7 @@ def backward(model: Llama, batch: list[Ids], step: int, config: Config, machine:
 def clip_gradients(model: Llama, config: Config, machine: Machine, factor: float) -> Tensor:
     """Divide the gradients by `factor` and clip them. Returns their norm before clipping."""
     grads = [local(p.grad) for p in model.trained() if p.grad is not None]
-    square = nn.utils.get_total_norm(grads).square()
+    square = total_norm(grads).square()
     norm = (machine.sum(square) if config.fsdp else square).sqrt() / factor
     clip(grads, norm, config.grad_clip, factor)
     return norm

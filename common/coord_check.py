@@ -137,7 +137,7 @@ class CoordCheck:
             if self.world.rank == 0:
                 (m, n), spectral = x.shape[-2:], _spectral_norm(x)
                 row = stamp | {"param": name, "shape": list(x.shape), "class": kind, "delta_spectral": spectral}
-                row["delta_fro"] = x.norm(dim=(-2, -1)).mean().item() if before else 0.0
+                row["delta_fro"] = x.square().sum((-2, -1)).sqrt().mean().item() if before else 0.0
                 row["delta_rms"] = _rms(x) if before else 0.0
                 # How far the update can move the RMS of the output, for an input of RMS 1 (one-hot, for a table).
                 row["delta_scaled"] = spectral / n**0.5 if kind == "embed" else factor * spectral * (n / m) ** 0.5

@@ -1,4 +1,4 @@
-"""Keeps a torch script from applying a step that is not finite, without making the host wait for the device."""
+"""Measures and clips the gradient, and holds back a step that is not finite without making the host wait."""
 
 import math
 
@@ -7,6 +7,8 @@ from torch import Tensor
 
 from common.devices import LossScale, Machine
 from common.run import Run
+
+ROW = 4096  # squares that fp32 can add up without a loss
 
 
 class Guard(LossScale):
@@ -30,6 +32,21 @@ class Guard(LossScale):
         self.halted.masked_fill_(~(loss.isfinite() & grad_norm.isfinite()), 1)
         self.run.watch(loss, grad_norm)
         return True
+
+
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    """The 2-norm of all their entries.
+
+    On a CPU torch adds up a tensor's squares in a few running sums on one thread, and the rounding leaves the norm of
+    200 million entries 3% short. So large tensors are first reduced to the norms of short rows, which is faster too.
+    """
+    parts = []
+    for x in tensors:
+        if x.is_cpu and x.numel() > 16 * ROW:
+            rows, x = x.flatten().tensor_split([x.numel() // ROW * ROW])
+            parts.append(torch.linalg.vector_norm(rows.view(-1, ROW), dim=1))
+        parts.append(x)
+    return torch.nn.utils.get_total_norm(parts)
 
 
 def clip(grads: list[Tensor], norm: Tensor, limit: float, factor: float) -> None:
