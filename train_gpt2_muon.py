@@ -332,8 +332,26 @@ def wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def norm(x: Tensor) -> Tensor:
-    return F.rms_norm(wide(x), (x.size(-1),), eps=1e-6)
+class RMSNorm(torch.autograd.Function):
+    """`F.rms_norm` in fewer passes over memory than it takes uncompiled on a CPU."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
+        factor = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.size(-1) + eps).rsqrt()
+        ctx.save_for_backward(y := x * factor, factor)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        y, factor = ctx.saved_tensors
+        product = grad * y
+        return torch.addcmul(grad, y, product.mean(-1, keepdim=True), value=-1, out=product).mul_(factor), None
+
+
+def norm(x: Tensor, eps: float = 1e-6) -> Tensor:
+    if x.is_cpu and not torch.compiler.is_compiling():
+        return RMSNorm.apply(wide(x), eps)
+    return F.rms_norm(wide(x), (x.size(-1),), eps=eps)
 
 
 def fill(weight: Tensor, std: float, bound: float) -> Tensor:

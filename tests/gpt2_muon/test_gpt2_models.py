@@ -61,6 +61,14 @@ def test_no_future_token_leaks(arch, T):
         assert (model(ids[:, :cut]) - logits[:, :cut]).abs().max() < 1e-10
 
 
+@pytest.mark.parametrize("shape", [(1, 1), (3, 5, 80), (2, 7, 3, 4)])
+@pytest.mark.parametrize("scale", [0, 1e-3, 1, 1e4])
+def test_the_norm_equals_torchs(shape, scale):
+    x = (scale * torch.randn(shape, dtype=torch.float64)).requires_grad_()
+    for view in (x, x.transpose(0, -1)):
+        assert_same(script.norm(view), F.rms_norm(view, view.shape[-1:], eps=1e-6), [x])
+
+
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_first_loss_is_near_that_of_guessing(arch):
     model, ids = (
