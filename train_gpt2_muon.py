@@ -146,7 +146,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         softcap=0.0, normuon=False, cautious_decay=False, weight_decay=0.0, val_tokens=1 << 20,
     ),
     "sprint-wide": SMALL | dict(  # what sprint becomes on a large vocabulary, such as the characters of Chinese
-        n_embd=96, n_layer=1, n_head=1, mlp_width=96, seq_len=64, total_batch=2048, steps=192,
+        n_embd=80, n_layer=1, n_head=2, mlp_width=80, seq_len=64, total_batch=2048, steps=192,
         attention=True, ngram_order=4, ngram_rows=16384, value_embeds=True, common_ids=512,
         matrix_lr=0.05, emb_lr=0.4, head_lr=0.006, grad_clip=0.0,
         softcap=0.0, normuon=False, cautious_decay=False, weight_decay=0.0, val_tokens=1 << 20,

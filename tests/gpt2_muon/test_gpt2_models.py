@@ -26,7 +26,7 @@ from support import ROOT, hub_model, launch
         (dict(preset="gpt2-124m"), 124_439_808),
         (dict(preset="gpt2-small", arch="gpt2"), 124_439_808),
         (dict(preset="sprint"), 3_692_547),
-        (dict(preset="sprint-wide", vocab_size=2942), 5_621_871),
+        (dict(preset="sprint-wide", vocab_size=2942), 4_677_227),
         (dict(preset="distance"), 17_063_963),
         (dict(preset="fineweb"), 586_989_780),
         (dict(preset="speedrun-124m"), 586_989_780),

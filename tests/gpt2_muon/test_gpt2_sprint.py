@@ -58,13 +58,13 @@ def test_a_large_alphabet_widens_it(tmp_path):
     assert data.vocab_size == 861 and config.preset == "sprint-wide"
     assert all(getattr(config, name) == value for name, value in script.PRESETS["sprint-wide"].items())
     assert settled(tmp_path, hanzi(600, 5), n_embd=48)[0].n_embd == 48
-    assert settled(tmp_path, hanzi(600, 5), mlp_width=0, own_data=True)[0].mlp_width == 96
+    assert settled(tmp_path, hanzi(600, 5), mlp_width=0, own_data=True)[0].mlp_width == 80
     assert settled(tmp_path, hanzi(600, 5), tokenizer="bytes", vocab_size=1024)[0].preset == "sprint"
 
 
 def test_flags_are_checked_against_the_fitted_sizes(tmp_path, capsys):
     (text := tmp_path / "text.txt").write_text(hanzi(600, 800), encoding="utf-8")
-    train(tmp_path, str(text), preset="sprint", steps=None, dry_run=True, n_head=3, total_batch=256, stop_at=100)
+    train(tmp_path, str(text), preset="sprint", steps=None, dry_run=True, n_head=5, total_batch=256, stop_at=100)
     assert "warning" not in capsys.readouterr().err
     text.write_text("x" * 100_000)
     train(tmp_path, str(text), preset="sprint", steps=None, dry_run=True, stop_at=60)
