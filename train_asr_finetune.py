@@ -189,11 +189,10 @@ import transformers
 from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 
-from common import checkpoints, schedules
+from common import checkpoints, guard, schedules
 from common.allocator import keep_freed_memory
 from common.devices import LossScale, Machine, pick_device, prefer_fp32_on_cpu
 from common.files import cache_dir, digest, lock, replacing, sync, write_json, writing
-from common.guard import total_norm
 from common.hub import Uploads
 from common.pretrained import Pretrained
 from common.run import Run, show_flags
@@ -1164,10 +1163,11 @@ def train(
                 nll, sums["unaligned"] = machine.sum(totals).tolist()
                 loss = nll / sums["tokens"]
                 grads = [p.grad for p in trained if p.grad is not None]
-                grad_norm = total_norm(grads).item() / factor
+                norm = guard.total_norm(grads) / factor
+                grad_norm = norm.item()
                 row |= dict(loss=loss, grad_norm=grad_norm)
                 if accepts(step, loss, grad_norm, scale, run.notes):
-                    torch._foreach_mul_(grads, min(1.0, (c.clip or math.inf) / (grad_norm + 1e-6)) / factor)
+                    guard.clip(grads, norm, c.clip, factor)
                     for group in optimizer.param_groups:
                         group["lr"] = lr * group["lr_mult"]
                     optimizer.step()

@@ -8,7 +8,7 @@ from torch import Tensor
 from common.devices import LossScale, Machine
 from common.run import Run
 
-ROW = 4096  # squares that fp32 can add up without a loss
+ROW = 4096  # few enough squares for fp32 to add up with little rounding
 
 
 class Guard(LossScale):
