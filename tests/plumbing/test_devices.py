@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+from torch._functorch import config as functorch_config
 
 from common.console import Diverged, UserError
 from common.devices import LossScale, Machine, pick_device, pick_precision
@@ -74,12 +75,12 @@ def test_fp32_products_are_not_rounded_whichever_library_does_them():
     assert torch.get_float32_matmul_precision() == "highest"
 
 
+@functorch_config.patch(backward_pass_autocast="same_as_forward")  # monkeypatch would end by deleting the setting
 def test_what_a_compiled_forward_pass_keeps_in_fp32_stays_so_in_the_backward_pass(monkeypatch):
     def exact_product(a, b):
         with torch.autocast("cpu", enabled=False):
             return a @ b
 
-    monkeypatch.setattr("torch._functorch.config.backward_pass_autocast", "same_as_forward")
     monkeypatch.setattr("common.devices.missing_compiler", lambda _: None)
     monkeypatch.setattr(Machine, "_insist_on_determinism", lambda _: None)
     assert Machine(RunFlags(device="cpu", compile=True)).should_compile(0)
