@@ -147,3 +147,13 @@ def test_one_token_that_jumps_as_by_switching_experts_does_not_fail_the_check(tm
             x[2] += jump
     change = json.loads((tmp_path / "coord_check.json").read_text())["setups"][0]["classes"]["block change"]
     assert change["slope"] == pytest.approx(0, abs=1e-4)
+
+
+def test_a_large_update_has_its_full_frobenius_norm(tmp_path):
+    model, flags = nn.Linear(64, 100_003, bias=False), CoordCheckFlags(coord_check_sweep_dir=str(tmp_path), steps=10)
+    nn.init.zeros_(model.weight)
+    run = dict(d_model=64, n_layers=1, parametrization="standard", optim="adamw", model="linear")
+    check = CoordCheck(flags, World(), model, {"weight": ("head", 1.0)}, {}, lambda: model(torch.ones(1, 64)), run)
+    with check.update(1):
+        nn.init.constant_(model.weight, 0.1)
+    assert check.rows["delta_w"][-1]["delta_fro"] == pytest.approx(0.1 * (64 * 100_003) ** 0.5, rel=1e-5)

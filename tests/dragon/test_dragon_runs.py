@@ -20,6 +20,7 @@ from common.console import Diverged, UserError
 from common.metrics import read_rows
 from common.shards import llmc_header
 from common.state import load_weights
+from common.world import World
 from data.corpus import load
 from support import curve, launch, refusal, rows
 
@@ -175,6 +176,14 @@ def test_inspection_has_unclipped_norms_and_no_step_twice(go):
     assert math.hypot(*(row["grad_norm"] for row in fourth.values())) == pytest.approx(rows(run)[3]["grad_norm"])
     measured = [fourth["lm_head"][f"param_{key}"] for key in ("norm", "min", "max", "avg")]
     assert measured == pytest.approx([x.item() for x in (head.norm(), head.min(), head.max(), head.mean())])
+
+
+def test_inspection_gives_a_large_tensor_its_full_norm(tmp_path):
+    model = torch.nn.Linear(1025, 4099, bias=False)
+    model.weight.grad = torch.nn.init.constant_(model.weight, 0.1).detach() * 2
+    dragon.inspect(model, SimpleNamespace(step=1, dir=tmp_path, world=World()), loss_scale=1.0)
+    (row,), norm = read_rows(tmp_path / "inspect.jsonl"), 0.1 * math.sqrt(1025 * 4099)
+    assert [row["param_norm"], row["grad_norm"]] == pytest.approx([norm, 2 * norm], rel=1e-5)
 
 
 def test_a_diverged_step_is_neither_applied_nor_saved(go, tmp_path):
