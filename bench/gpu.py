@@ -89,8 +89,8 @@ def command(part: Part, folder: Path, rehearse: bool, memory_gb: float) -> list[
         return ["-m", "pytest", "-q", "--disable-warnings", "-m", "gpu", "-n", workers, *files]
     if part in ("lora", "asr"):
         return [f"bench/{part}.py", *(lora_flags if part == "lora" else asr_flags)(folder, rehearse), *device]
-    rows = max(1, int(memory_gb / (10 if part == "dragon" else 4)))  # so that the peer fits too
-    size = ["--tiny", "--no_compile"] if rehearse else ["--rows", min(16, rows), "--micro_steps", 8, "--steps", 6]
+    rows = max(1, int(min(80, memory_gb) / (5 if part == "dragon" else 2.5)))  # the peer takes five eighths of that
+    size = ["--tiny", "--no_compile"] if rehearse else ["--rows", rows, "--micro_steps", 8, "--steps", 6]
     return ["bench/peers.py", "--models", part, *size, *device]
 
 
