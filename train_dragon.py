@@ -1419,9 +1419,12 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, beta: Tensor,
 
     q and k are (B, T, H, K), v (B, T, H, V), beta (B, T, H), and log_alpha (B, T, H) or (B, T, H, K).
     """
-    if (kernel := "kda" if log_alpha.ndim == 4 else "gdn") in ctx.fast:
-        return call_fla(kernel, ctx, 1, narrow(q), narrow(k), narrow(v), log_alpha, beta)
-    return in_spans(delta_rule_plain, q, k, v, log_alpha, beta, pos=ctx.pos)
+    if (kernel := "kda" if log_alpha.ndim == 4 else "gdn") not in ctx.fast:
+        return in_spans(delta_rule_plain, q, k, v, log_alpha, beta, pos=ctx.pos)
+    inputs = narrow(q), narrow(k), narrow(v), log_alpha, beta
+    if kernel == "gdn" and not ctx.segmented:
+        return GatedDelta.apply(*(x.contiguous() for x in inputs))
+    return call_fla(kernel, ctx, 1, *inputs)
 
 
 def linear_scan(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, ctx: Context, turns: int = 1) -> Tensor:
@@ -1447,6 +1450,45 @@ def call_fla(kernel: str, ctx: Context, turns: int, q: Tensor, k: Tensor, v: Ten
         inputs, bounds = [x.flatten(0, 1)[None] for x in inputs], bounds if turns == 1 else turns * bounds
     chunked: Any = {"gdn": chunk_gated_delta_rule, "kda": chunk_kda, "scan": chunk_simple_gla}[kernel]
     return chunked(*inputs, scale=1.0, cu_seqlens=bounds)[0].view(v.shape)
+
+
+@opaque
+def gated_delta_forward(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, beta: Tensor) -> list[Tensor]:
+    """The output, then what the backward pass would else work out again: the decays summed within each chunk, its
+    solved system, that times the keys, the corrections, and the state at its start."""
+    if type(q) is not Tensor:  # being traced
+        B, T, H, K = q.shape
+        shapes = (B, T, H, CHUNK), k.shape, v.shape, (B, -(-T // CHUNK), H, K, v.size(-1))
+        return [torch.empty_like(v), torch.empty_like(log_alpha), *map(v.new_empty, shapes)]
+    from fla.ops.gated_delta_rule.chunk import chunk_gated_delta_rule_fwd as forward
+
+    g, out, A, *_, h, w, v_new = forward(q, k, v, log_alpha, beta, 1.0, None, False, disable_recompute=True)
+    return [out, g, A, w, v_new, h]
+
+
+@opaque
+def gated_delta_backward(grad: Tensor, saved: list[Tensor]) -> list[Tensor]:
+    q, k, v, beta, g, A, w, v_new, h = saved
+    if type(q) is not Tensor:
+        return [torch.empty_like(x) for x in (q, k, v, g, beta)]
+    from fla.ops.gated_delta_rule.chunk import chunk_gated_delta_rule_bwd as backward
+
+    dq, dk, dv, d_beta, dg, *_ = backward(q, k, v, g, beta, A, 1.0, None, grad, None, w=w, v_new=v_new, h=h)
+    return [dq.to(q), dk.to(k), dv.to(v), dg.to(g), d_beta.to(beta)]
+
+
+class GatedDelta(torch.autograd.Function):
+    """The two passes inside fla-core's `chunk_gated_delta_rule`, whose own call would cut a compiled block in two."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, beta: Tensor) -> Tensor:
+        out, *kept = gated_delta_forward(q, k, v, log_alpha, beta)
+        ctx.save_for_backward(q, k, v, beta, *kept)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return tuple(gated_delta_backward(grad.contiguous(), list(ctx.saved_tensors)))
 
 
 def ranked_scan(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, ctx: Context) -> Tensor:
@@ -2025,7 +2067,7 @@ class MixerLayer(nn.Module):
         return self.out(y * self.factor if len(self.parts) > 1 else y)
 
     def added(self, count: int, u: Tensor, ctx: Context) -> Tensor:
-        """The sum of the first mixers. A loop would not be compiled, as fla-core's calls break the graph."""
+        """The sum of the first mixers. A loop would not be compiled where `call_fla` breaks the graph."""
         if count == 1:
             return self.parts[0](u, ctx).flatten(2)
         return self.added(count - 1, u, ctx) + self.parts[count - 1](u, ctx).flatten(2)
@@ -3202,7 +3244,7 @@ def choose_kernels(model: Dragon, machine: Machine) -> frozenset[str]:
         say("kernels: plain PyTorch" + (" (the fast ones need CUDA)" if cfg.kernels == "auto" else ""))
         return frozenset()
     generator, segmented = torch.Generator().manual_seed(0), cfg.intra_doc_masking or cfg.complete_slw
-    ids = (torch.arange(2 * T, device=device) % 97).view(2, T)
+    micro_batch = min(cfg.device_batch_size or 1, -(-cfg.batch_size // machine.size)), cfg.sequence_length
 
     def attention(ctx: Context, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return attend(q, k, v, ctx.local, q.size(-1) ** -0.5, cfg.softcap_attn)
@@ -3242,13 +3284,18 @@ def choose_kernels(model: Dragon, machine: Machine) -> frozenset[str]:
     titles |= {"kda": "fla-core's chunk_kda", "scan": "fla-core's chunk_simple_gla"}
 
     def path(function: Callable, *fast: str) -> Callable[..., Tensor]:
-        return lambda *xs: function(make_context(ids, ids == 0 if segmented else None, 70, fast=frozenset(fast)), *xs)
+        def call(*xs: Tensor) -> Tensor:
+            ids = (torch.arange(xs[0].size(0) * xs[0].size(1), device=device) % 97).view(xs[0].shape[:2])
+            return function(make_context(ids, ids == 0 if segmented else None, 70, fast=frozenset(fast)), *xs)
+
+        return call
 
     works: dict[str, bool] = {}
     for name, function, shapes in dict.fromkeys(trials):
         inputs = [torch.randn(shape, generator=generator).to(device) for shape in shapes]
         if works.get(name, True):
-            works[name] = machine.fast_path_agrees(titles[name], path(function, name), path(function), inputs)
+            tune_at = micro_batch if function in (delta, scan) else None
+            works[name] = machine.fast_path_agrees(titles[name], path(function, name), path(function), inputs, tune_at)
     return frozenset(name for name in works if works[name])
 
 
@@ -3317,7 +3364,7 @@ def compile_blocks(model: Dragon) -> None:
     """Block by block, so that layers of one letter share their code and FSDP's hooks stay outside."""
     allow_recompiles()
     torch._dynamo.config.optimize_ddp = False
-    torch._dynamo.config.nested_graph_breaks = True  # else a call of fla-core also cuts each function around it
+    torch._dynamo.config.nested_graph_breaks = True  # else `call_fla` also cuts each function around it
     for block in model.blocks:
         block.compute = torch.compile(block.compute, dynamic=model.cfg.compile_dynamic)  # type: ignore[arg-type,assignment]
     model.cross_entropy = torch.compile(cross_entropy, dynamic=model.cfg.compile_dynamic)

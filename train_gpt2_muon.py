@@ -815,9 +815,10 @@ class Fela(LanguageModel):
         if machine.device.type != "cuda" or self.config.typed("gla_chunk"):
             say("GLA: the plain chunked scan")
             return
-        q, k, v = trial_inputs(self.config, machine, 200)
+        c, (q, k, v) = self.config, trial_inputs(self.config, machine, 200)
+        micro_batch = min(c.device_batch, c.total_batch // c.seq_len // machine.size), c.seq_len
         agrees = machine.fast_path_agrees(
-            "fla-core's GLA", fla_gla, chunked_gla, [q, k, v, F.logsigmoid(wide(q[..., 0]) + 3)]
+            "fla-core's GLA", fla_gla, chunked_gla, [q, k, v, F.logsigmoid(wide(q[..., 0]) + 3)], tune_at=micro_batch
         )
         for layer in self.modules():
             if isinstance(layer, GLA):

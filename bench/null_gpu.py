@@ -75,7 +75,7 @@ def counting_traffic(moved: Counter[str]) -> Iterator[None]:
     from triton.runtime.jit import JITFunction
 
     def note(name: str, *values: Any) -> None:
-        if not re.search(r"mm|attention|empty|_unsafe_view|c10d", name):
+        if not re.search(r"mm|attention|empty|_unsafe_view|c10d|::gated_delta", name):  # the last only calls kernels
             tensors = [x for x in tree_leaves(values) if type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cuda]
             moved[name] += sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in tensors)
 
@@ -131,9 +131,10 @@ def rehearse(script: Any, config: Any, library: Path) -> None:
         return prune(tuner, arguments)[:1]
 
     def trial(
-        machine: Machine, name: str, fast: Any, plain: Any, xs: Any, real: Any = Machine.fast_path_agrees
+        machine: Machine, name: str, fast: Any, plain: Any, *rest: Any, real: Any = Machine.fast_path_agrees, **kw: Any
     ) -> bool:
-        return real(machine, name, fast, fast if name == "grouped_mm" else plain, xs)  # that twin's shapes need values
+        twin = fast if name == "grouped_mm" else plain  # that one's shapes need values
+        return real(machine, name, fast, twin, *rest, **kw)
 
     torch.backends.cudnn.enabled = False
     inductor.joint_graph_constant_folding = False  # it works constants out on the device

@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from common.autotune import tune
 from common.console import Diverged, UserError, say, warn
 from common.flags import RunFlags
 from common.world import World
@@ -288,11 +289,17 @@ class Machine(World):
         return True
 
     def fast_path_agrees(
-        self, name: str, fast: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: Sequence[Tensor]
-    ) -> bool:
-        """Compare a kernel with its plain twin, forward and backward, and say which all ranks will use."""
+        self, name: str, fast: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: Sequence[Tensor],
+        tune_at: tuple[int, int] | None = None,
+    ) -> bool:  # fmt: skip
+        """Compare a kernel with its plain twin, forward and backward, and say which all ranks will use.
+
+        For a kernel that tunes itself, `tune_at` is a micro-batch's rows and length. The winning settings are compared.
+        """
         tolerance, results = 1e-2 if self.precision == "fp32" else 5e-2, []  # Triton's fp32 products are TF32
         try:
+            if tune_at:
+                tune(self.autocast()(fast), inputs, *tune_at)
             for path in (fast, plain):
                 leaves = [x.detach().requires_grad_() for x in inputs]
                 with self.autocast():

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -48,6 +49,11 @@ def stand_in_for_fla(kernel, ctx, turns, q, k, v, *gates):
     )
 
 
+def stand_in_for_gated_delta(*inputs):
+    pos = torch.arange(inputs[0].size(1)).expand(inputs[0].shape[:2])
+    return dragon.in_spans(dragon.delta_rule_plain, *inputs, pos=pos)
+
+
 @pytest.fixture
 def compile_around_fla(monkeypatch):
     """Compiles a model's blocks as on a GPU, and returns the set to which their graphs are added."""
@@ -64,6 +70,7 @@ def compile_around_fla(monkeypatch):
 
     torch._dynamo.reset()
     monkeypatch.setattr(dragon, "call_fla", stand_in_for_fla)
+    monkeypatch.setattr(dragon, "GatedDelta", SimpleNamespace(apply=stand_in_for_gated_delta))
     monkeypatch.setattr(torch, "compile", partial(compile, backend=backend))
     with torch._dynamo.config.patch(nested_graph_breaks=False):  # put back for later tests
         yield prepare
@@ -87,7 +94,7 @@ def test_blocks_compiled_around_fla_keep_their_gradients(flags, compile_around_f
 
 
 def test_a_call_of_fla_cuts_a_block_once_and_like_blocks_share_their_code(compile_around_fla):
-    model, ids = tiny("--layers_config ddd"), tokens(2, 12)
+    model, ids = tiny("--layers_config ddd --intra_doc_masking"), tokens(2, 12)
     graphs = compile_around_fla(model)
     model(ids, ids)
     assert len(graphs) == 3  # before the call, after it, and the loss
