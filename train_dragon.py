@@ -1457,8 +1457,8 @@ def gated_delta_forward(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, beta
     """The output, then what the backward pass would else work out again: the decays summed within each chunk, its
     solved system, that times the keys, the corrections, and the state at its start."""
     if type(q) is not Tensor:  # being traced
-        B, T, H, K = q.shape
-        shapes = (B, T, H, CHUNK), k.shape, v.shape, (B, -(-T // CHUNK), H, K, v.size(-1))
+        (B, T, H, K), C = q.shape, 64  # fla-core's own chunk, whatever CHUNK is
+        shapes = (B, T, H, C), k.shape, v.shape, (B, -(-T // C), H, K, v.size(-1))
         return [torch.empty_like(v), torch.empty_like(log_alpha), *map(v.new_empty, shapes)]
     from fla.ops.gated_delta_rule.chunk import chunk_gated_delta_rule_fwd as forward
 

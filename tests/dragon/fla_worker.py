@@ -46,11 +46,11 @@ plain = model(ids)
 model.fast = frozenset(["gdn"])
 assert_same(torch.compile(model, fullgraph=True, backend="aot_eager")(ids), plain, model.parameters(), 1e-3)
 
-# What the compiler is told of the kernels' results is so.
+# What the compiler is told of the kernels' results is so, even if the plain scans' chunk has been edited.
 inputs = [0.1 * torch.rand(2, 70, 3, *shape) for shape in ([16], [16], [32], [], [])]
 layouts = []
 for mode in (nullcontext(), FakeTensorMode(allow_non_fake_inputs=True)):
-    with mode:
+    with mode, patch.object(dragon, "CHUNK", 32):
         q, k, v, log_alpha, beta = (x.clone() for x in inputs)
         out, *kept = dragon.gated_delta_forward(q, k, v, -log_alpha, beta)
         grads = dragon.gated_delta_backward(out, [q, k, v, beta, *kept])
