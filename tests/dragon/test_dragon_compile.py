@@ -49,6 +49,7 @@ def stand_in_for_fla(kernel, ctx, turns, q, k, v, *gates):
     )
 
 
+@dragon.eager  # so that every variant is tried across a cut, as it would be with document masks
 def stand_in_for_gated_delta(*inputs):
     pos = torch.arange(inputs[0].size(1)).expand(inputs[0].shape[:2])
     return dragon.in_spans(dragon.delta_rule_plain, *inputs, pos=pos)
