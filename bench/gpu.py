@@ -89,7 +89,7 @@ def command(part: Part, folder: Path, rehearse: bool, memory_gb: float) -> list[
         return ["-m", "pytest", "-q", "--disable-warnings", "-m", "gpu", "-n", workers, *files]
     if part in ("lora", "asr"):
         return [f"bench/{part}.py", *(lora_flags if part == "lora" else asr_flags)(folder, rehearse), *device]
-    rows = max(1, int(min(80, memory_gb) / (5 if part == "dragon" else 2.5)))  # the peer takes five eighths of that
+    rows = max(1, int(min(80, memory_gb) / (5 if part == "dragon" else 2.5)))  # GB a row, so that the peer fits
     size = ["--tiny", "--no_compile"] if rehearse else ["--rows", rows, "--micro_steps", 8, "--steps", 6]
     return ["bench/peers.py", "--models", part, *size, *device]
 
