@@ -2,6 +2,7 @@
 
 import hashlib
 import linecache
+from collections import Counter
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 Kernel = Callable[..., list[Tensor]]
+DEFINED: Counter[str] = Counter()
 
 
 def opaque(function: Kernel) -> Kernel:
@@ -18,7 +20,10 @@ def opaque(function: Kernel) -> Kernel:
     """
     # Two scripts in one process may use one name, and the compiler's cache knows an operator by its name alone.
     version = hashlib.sha256("".join(linecache.getlines(function.__code__.co_filename)).encode()).hexdigest()[:8]
-    operator = torch.library.custom_op(f"trainsheet::{function.__name__}_{version}", function, mutates_args=())
+    name = f"trainsheet::{function.__name__}_{version}"
+    # A script may also be loaded twice. Given a name again, torch frees the first operator while it is still in use.
+    DEFINED[name] += 1
+    operator = torch.library.custom_op(f"{name}_{DEFINED[name]}", function, mutates_args=())
     operator.register_fake(function)
 
     @wraps(function)
