@@ -2657,10 +2657,10 @@ SPLUS_REFRESH = 100
 
 
 def orthogonalize(X: Tensor) -> Tensor:
-    """Five Newton-Schulz steps take the singular values of each matrix in (..., m, n) close to 1."""
+    """Five Newton-Schulz steps take the singular values of each matrix of the stack (K, m, n) close to 1."""
     tall, dtype = X.size(-2) > X.size(-1), X.dtype
-    X = X.mT if tall else X
-    X = X / (X.norm(dim=(-2, -1), keepdim=True) + 1e-7)
+    size = X.norm(dim=-1, keepdim=True).norm(dim=-2, keepdim=True)  # by rows: on a CPU one long sum comes out short
+    X = (X.mT if tall else X) / (size + 1e-7)
     if X.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
         X = X.bfloat16()
     for _ in range(5):

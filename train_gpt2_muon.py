@@ -946,7 +946,8 @@ POLAR_EXPRESS = (
 def orthogonalize(X: Tensor, dtype: torch.dtype) -> Tensor:
     """Bring the singular values of each matrix of the stack (K, m, n) near 1, with five odd polynomials."""
     tall = X.size(1) > X.size(2)
-    Y = (X / (1.02 * torch.linalg.matrix_norm(X, keepdim=True) + 1e-6)).to(dtype)
+    size = X.norm(dim=2, keepdim=True).norm(dim=1, keepdim=True)  # by rows: on a CPU one long sum comes out short
+    Y = (X / (1.02 * size + 1e-6)).to(dtype)
     Y = Y.mT if tall else Y
     for a, b, c in POLAR_EXPRESS:
         A = Y @ Y.mT

@@ -165,3 +165,11 @@ def test_snoo_is_nesterov_sgd_on_the_drift():
     snoo = "--second_order_optim snoo --second_order_interval 3"
     assert gap(ours(snoo, *data), drive(*data, make)) < 1e-4
     assert gap(ours(f"{snoo} --second_order_lr 1 --second_order_momentum 0", *data), ours("", *data)) < 1e-4
+
+
+def test_newton_schulz_scales_a_large_matrix_by_its_true_norm():
+    X, value = torch.full((1, 256, 8192), 0.3), 1.0  # its one singular value, over its norm
+    for _ in range(5):
+        value = 3.4445 * value - 4.775 * value**3 + 2.0315 * value**5
+    expected = torch.full_like(X, value / math.sqrt(X.numel()))
+    torch.testing.assert_close(dragon.orthogonalize(X), expected, rtol=2e-4, atol=0)

@@ -134,3 +134,10 @@ def test_felas_schedule():
     for done, multiplier in [(0, 0.1), (9, 1), (10, 1), (505, 0.55), (1000, 0.1)]:
         script.apply_schedule(optimizers, model.config, done)
         assert groups["blocks.0.mixer.taps"]["lr"] == pytest.approx(0.01 * multiplier)
+
+
+def test_polar_express_scales_a_large_matrix_by_its_true_norm():
+    """A norm that is a few percent short makes the polynomials diverge on a gradient of rank one."""
+    X = torch.full((1, 256, 8192), 0.3)
+    expected = polar_by_svd(np.ones((1, 1))).item() / math.sqrt(X.numel())
+    torch.testing.assert_close(script.orthogonalize(X, torch.float32), torch.full_like(X, expected), rtol=5e-3, atol=0)
