@@ -1371,6 +1371,76 @@ def in_spans(scan: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor, pos: T
     return torch.cat(outs, 1) if len(outs) > 1 else outs[0]
 
 
+class KeyProducts(torch.autograd.Function):
+    """q k^T and k k^T. Autograd would store k's gradient transposed, which slows all the code that then reads it."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(q, k)
+        return q @ k.mT, k @ k.mT
+
+    @staticmethod
+    def backward(ctx: Any, d_qk: Tensor, d_kk: Tensor) -> tuple[Tensor, Tensor]:
+        q, k = ctx.saved_tensors
+        with full_precision(q):
+            return d_qk @ k, (d_qk.mT @ q).add_(d_kk @ k).add_(d_kk.mT @ k)
+
+
+@opaque
+def delta_chunks_forward(state: Tensor, chunks: list[Tensor]) -> list[Tensor]:
+    """The outputs and the last state; then each chunk's first state S, errors, corrections c and inverse.
+
+    A token's correction depends on the earlier ones', so c solves (I + L) c = beta (v - k S), where L is kk below its
+    diagonal. q and k have decayed from the chunk's start, and k_end to its end, where `keep` of S is left.
+    """
+    v, kk, q, k, qk, beta, k_end, keep = chunks  # (N, B * H, C, ...)
+    eye = torch.eye(kk.size(-1), dtype=kk.dtype, device=kk.device)
+    inverse = torch.linalg.solve_triangular(kk.mT, eye, upper=True, unitriangular=True).mT  # comes out by rows
+    out, errors, corrections = (torch.empty_like(v) for _ in range(3))
+    states = state.new_empty(len(v) + 1, *state.shape)
+    states[0] = state
+    for n, S in enumerate(states[:-1]):
+        error = torch.baddbmm(v[n], k[n], S, alpha=-1, out=errors[n])  # (B * H, C, V)
+        c = torch.bmm(inverse[n] * beta[n].mT, error, out=corrections[n])
+        torch.bmm(qk[n], c, out=out[n]).baddbmm_(q[n], S)
+        torch.mul(S, keep[n], out=states[n + 1]).baddbmm_(k_end[n].mT, c)
+    return [out, states[-1].clone(), states, errors, corrections, inverse]
+
+
+@opaque
+def delta_chunks_backward(grad: Tensor, d_state: Tensor, saved: list[Tensor]) -> list[Tensor]:
+    q, k, qk, beta, k_end, keep, states, errors, corrections, inverse = saved
+    grads = dv, d_kk, dq, dk, d_qk, d_beta, dk_end, d_keep = [torch.empty_like(x) for x in (grad, qk, *saved[:6])]
+    for n in reversed(range(len(q))):
+        S, c, g = states[n], corrections[n], grad[n]
+        torch.bmm(g, S.mT, out=dq[n])
+        torch.bmm(g, c.mT, out=d_qk[n])
+        torch.bmm(c, d_state.mT, out=dk_end[n])
+        d_keep[n] = (S * d_state).sum_to_size(keep[n].shape)
+        dc = torch.bmm(qk[n].mT, g).baddbmm_(k_end[n], d_state)
+        d_right = torch.bmm(inverse[n].mT, dc, out=dv[n])  # of the system's right side; times beta it is dv
+        torch.bmm(d_right, c.mT, out=d_kk[n]).neg_().tril_(-1)
+        d_beta[n] = (d_right * errors[n]).sum(-1, keepdim=True)
+        torch.bmm(dv[n].mul_(beta[n]), S.mT, out=dk[n]).neg_()
+        d_state = (keep[n] * d_state).baddbmm_(q[n].mT, g).baddbmm_(k[n].mT, dv[n], alpha=-1)
+    return [d_state, *grads]
+
+
+class DeltaChunks(torch.autograd.Function):
+    """The delta rule from chunk to chunk. Under autograd it would be unrolled, and solve its systems a second time."""
+
+    @staticmethod
+    def forward(ctx: Any, state: Tensor, *chunks: Tensor) -> tuple[Tensor, Tensor]:
+        out, state, *kept = delta_chunks_forward(state, list(chunks))
+        ctx.save_for_backward(*chunks[2:], *kept)
+        return out, state
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, d_state: Tensor) -> tuple[Tensor, ...]:
+        with full_precision(grad):
+            return tuple(delta_chunks_backward(grad.contiguous(), d_state, list(ctx.saved_tensors)))
+
+
 def delta_rule_plain(
     q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, beta: Tensor, pos: Tensor, state: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -1381,17 +1451,11 @@ def delta_rule_plain(
     if per_channel:
         qk, kk = (torch.stack([q, k], -2) @ (between * k[..., None, :, :]).mT).unbind(-2)
     else:
-        qk, kk = q @ k.mT * between.squeeze(-1), k @ k.mT * between.squeeze(-1)  # (N, B, H, C, C)
-    # A token's correction beta_t (v_t - M'^T k_t) depends on the earlier ones': a unit triangular system. Its solution
-    # turns the errors of the state at the chunk's start into the corrections.
-    solve = torch.linalg.solve_triangular(beta * kk, beta.squeeze(-1).diag_embed(), upper=False, unitriangular=True)
-    chunks = q * from_start, k * from_start, v, qk, solve, (k * to_end).mT, from_start[..., -1:, :].mT
-    state, outs = v.new_zeros(B * H, K, v.size(-1)) if state is None else state, []
-    for q_n, k_n, v_n, qk_n, solve_n, k_end, keep in zip(*(x.flatten(1, 2) for x in chunks), strict=True):
-        corrections = solve_n @ torch.baddbmm(v_n, k_n, state, alpha=-1)  # (B * H, C, V)
-        outs.append(torch.bmm(qk_n, corrections).baddbmm_(q_n, state))
-        state = (keep * state).baddbmm_(k_end, corrections)
-    return from_chunks(torch.stack(outs).view_as(v), T), state
+        qk, kk = (x * between.squeeze(-1) for x in KeyProducts.apply(q, k))  # (N, B, H, C, C)
+    chunks = v, beta * kk, q * from_start, k * from_start, qk, beta, k * to_end, from_start[..., -1:, :].mT
+    state = v.new_zeros(B * H, K, v.size(-1)) if state is None else state
+    out, state = DeltaChunks.apply(state, *(x.flatten(1, 2).contiguous() for x in chunks))
+    return from_chunks(out.view_as(v), T), state
 
 
 def linear_scan_plain(

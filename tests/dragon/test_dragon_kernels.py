@@ -40,6 +40,19 @@ def test_delta_rule_matches_the_recurrence(T, K, decay, per_channel, segmented):
     assert_same(dragon.delta_rule(*args, ctx), delta_loop(*args, ctx.pos), inputs)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_delta_rule_stays_in_fp32_both_ways_under_autocast(compiled):
+    q, k, v, g, beta = inputs = [x.float() for x in leaves(*[(2, 150, 2, 4)] * 3, (2, 150, 2), (2, 150, 2))]
+    args, ctx = (q, F.normalize(k, dim=-1), v, -0.05 * g.abs(), beta.sigmoid()), context(150, True)
+    expected = delta_loop(*args, ctx.pos)
+    wanted = torch.autograd.grad(expected.square().sum(), inputs, retain_graph=True)
+    rule = torch.compile(dragon.delta_rule, backend="aot_eager", fullgraph=True) if compiled else dragon.delta_rule
+    with torch.autocast("cpu", torch.bfloat16):
+        out = rule(*args, ctx)
+        found = torch.autograd.grad(out.square().sum(), inputs)
+    assert max(map(gap, (out, *found), (expected, *wanted))) < 1e-5
+
+
 @pytest.mark.parametrize("segmented", [False, True])
 @pytest.mark.parametrize(("T", "G", "R", "decay"), [(3, 4, 1, 1), (150, 2, 1, 0.05), (70, 1, 3, 0.3), (70, 4, 1, 60)])
 def test_linear_scan_matches_the_recurrence(T, G, R, decay, segmented):
