@@ -20,6 +20,7 @@ import math
 import os
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -895,13 +896,13 @@ def check_splash(config: Config, pod: Pod) -> None:
 
 
 def prepare_step(config: Config, pod: Pod) -> tuple[Program, Any]:
-    """Lay the step out and compile it, before anything is allocated. The config takes on what was chosen."""
-    chips, compiled = pod.chips, pod.chips.tpu or not config.dry_run
+    """Lay the step out, and for a TPU compile it, before anything is allocated. The config takes on what was chosen."""
+    chips = pod.chips
     say(f"model: {count_parameters(config):,} parameters, {flops_per_token(config):,} FLOPs a token")
     if plans(config, chips)[0].splash and not config.topology:
         check_splash(config, pod)
     try:
-        program, step = fit(config, chips, compiled)
+        program, step = fit(config, chips, compiled=chips.tpu)
     except TooLarge as error:
         raise UserError(f"{error}; {ways_to_fit(config, chips)}") from None
     plan = program.plan
@@ -969,9 +970,14 @@ def main(config: Config) -> Path | None:
 
 
 def train(c: Config, run: PodRun, program: Program, train_step: Any, state: JaxState, data: Corpus) -> None:
-    losses, feed = program.compile_losses(), state.feed
-    state.arrays = state.arrays or program.compile_create()()
-    run.flops_per_token = flops_per_token(c)
+    say("compiling")
+    with ThreadPoolExecutor() as pool:  # XLA compiles one function while Python traces another
+        create = None if state.arrays else pool.submit(program.compile_create)
+        train_step, losses = train_step or program.compile_step(), program.compile_losses()
+    run.world.gather("compiled")  # on CPUs, the first collective waits only 30 s for a slower host
+    if create:
+        state.arrays = create.result()()
+    feed, run.flops_per_token = state.feed, flops_per_token(c)
 
     def validate() -> None:
         if run.validation_due():

@@ -135,7 +135,8 @@ class Pod(World):
         if not self.real_tpu:
             jax.config.update("jax_platforms", "cpu")
         if not (self.real_tpu or self.topology):
-            keep_freed_memory(all_threads=True)  # XLA's own threads allocate each step's workspace
+            # XLA's own threads allocate each step's workspace. They then share one lock, which slows compiling.
+            keep_freed_memory(all_threads=self.flags.compile is not False)
         if self.real_tpu or coordinator:
             jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM, which `Run` handles
             local = coordinator and coordinator.startswith(("127.", "localhost:", "[::1]"))

@@ -24,7 +24,7 @@ def environment(devices=1, **more):
 
 
 @contextmanager
-def hosts(folder, count, devices=1, extra=None, **flags):
+def hosts(folder, count, devices=1, extra=None, script=SCRIPT, **flags):
     """Start the script on `count` hosts over loopback, each in a working folder of its own."""
     address, started = f"127.0.0.1:{free_port()}", []
     try:
@@ -32,7 +32,7 @@ def hosts(folder, count, devices=1, extra=None, **flags):
             (home := folder / f"host{rank}").mkdir(exist_ok=True)
             joining = dict(coordinator_address=address, num_processes=count, process_id=rank) if count > 1 else {}
             with (home / "output").open("w") as output:
-                arguments = command(SCRIPT, *words(**flags | joining | (extra or {}).get(rank, {})))
+                arguments = command(script, *words(**flags | joining | (extra or {}).get(rank, {})))
                 env = os.environ | environment(devices)
                 started.append(subprocess.Popen(arguments, cwd=home, env=env, stdout=output, stderr=output))
             started[-1].output = home / "output"

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 import tensorstore
-from jax_support import TINY, finish, hosts, signal_at
+from jax_support import SCRIPT, TINY, finish, hosts, signal_at
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train_tpu_jax as script
@@ -21,7 +21,7 @@ from common.console import Diverged, UserError
 from common.mirror import Mirror
 from common.remote import Store
 from common.world import World
-from support import curve, rows
+from support import ROOT, curve, rows
 from train_tpu_jax import Config
 
 LONG = TINY | dict(steps=60, use_streaming=True, streaming_buffer_size=40, keep_every=10, save_every=10)
@@ -138,6 +138,18 @@ def test_hosts_refuse_together(documents_file, text_file, tmp_path):
         assert all("error: training data (content hash) is" in text for text in finish(processes, 2))
     with hosts(tmp_path, 2, **TINY, data=documents_file) as processes:
         assert all("error: process 1 cannot see runs/" in text for text in finish(processes, 2))
+
+
+@pytest.mark.slow
+def test_a_host_that_compiles_slowly_is_waited_for(tmp_path, monkeypatch):
+    """For longer than the 30 s in which the hosts of a CPU's first collective must meet."""
+    head, source = "def compile_losses(self) -> Any:\n", (ROOT / SCRIPT).read_text()
+    assert head in source
+    pause = "        __import__('time').sleep(40 * jax.process_index())\n"
+    (slow := tmp_path / "train_slow.py").write_text(source.replace(head, head + pause))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    with hosts(tmp_path, 2, script=slow, **TINY) as processes:
+        assert "done: step 10/10" in finish(processes)[0]
 
 
 @pytest.mark.slow
