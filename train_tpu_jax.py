@@ -974,7 +974,7 @@ def train(c: Config, run: PodRun, program: Program, train_step: Any, state: JaxS
     with ThreadPoolExecutor() as pool:  # XLA compiles one function while Python traces another
         create = None if state.arrays else pool.submit(program.compile_create)
         train_step, losses = train_step or program.compile_step(), program.compile_losses()
-    run.world.gather("compiled")  # on CPUs, the first collective waits only 30 s for a slower host
+    run.world.highest(0)  # a barrier: on CPUs, the first collective waits only 30 s for a slower host
     if create:
         state.arrays = create.result()()
     feed, run.flops_per_token = state.feed, flops_per_token(c)
