@@ -316,12 +316,17 @@ def by_rows(x: Array) -> Array:
     return layout.with_layout_constraint(x, layout.Layout(tuple(range(x.ndim))))
 
 
+def transposed(x: Array) -> Array:
+    """As a copy. A large x is stored first: fused with the code that makes it, the copy is several times slower."""
+    return by_rows((by_rows(x) if x.size >= 1 << 18 else x).mT)
+
+
 def cpu_dot_backward(inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
     a, b = inputs
     grad = grad.astype(a.dtype)
     a_is_smaller = a.shape[-1] <= b.shape[-1]  # than the gradient, and so the cheaper to transpose
-    d_b = cpu_dot(by_rows(a.mT), grad) if a_is_smaller else by_rows(cpu_dot(by_rows(grad.mT), a)).mT
-    return cpu_dot(grad, by_rows(b.mT)).astype(a.dtype), d_b.astype(b.dtype)
+    d_b = cpu_dot(transposed(a), grad) if a_is_smaller else by_rows(cpu_dot(transposed(grad), a)).mT
+    return cpu_dot(grad, transposed(b)).astype(a.dtype), d_b.astype(b.dtype)
 
 
 cpu_dot.defvjp(lambda a, b: (cpu_dot(a, b), (a, b)), cpu_dot_backward)
@@ -348,7 +353,7 @@ def cpu_attention(q: Array, k: Array, v: Array, segments: Array) -> Array:
     starts = list(range(0, T, max(128, T // 4)))
     for t, queries in zip(starts, jnp.split(q, starts[1:], 2), strict=True):
         end = t + queries.shape[2]
-        scores = cpu_dot(queries.reshape(B, K, -1, h), by_rows(k[:, :, :end].mT))  # a group's heads are further rows
+        scores = cpu_dot(queries.reshape(B, K, -1, h), transposed(k[:, :, :end]))  # a group's heads are further rows
         mask = jnp.tile(jnp.where(visible[:, None, t:end, :end], 0, -jnp.inf), (H // K, 1))
         out.append(cpu_dot(softmax(scores + mask).astype(v.dtype), v[:, :, :end]).reshape(queries.shape))
     return jnp.concatenate(out, 2).astype(v.dtype)

@@ -130,6 +130,23 @@ def test_packed_loss_and_gradients_match_transformers_on_each_document(remat, mi
     assert not grads["head"][:, 261:].any() and not grads["embedding"][261:].any()
 
 
+@pytest.mark.parametrize("dtype, tolerance", [(jnp.float32, 1e-5), (jnp.bfloat16, 1e-2)])
+@pytest.mark.parametrize("batch, m, k, n", [((), 1100, 500, 540), ((), 1100, 540, 500), ((3, 2), 250, 180, 260)])
+def test_large_cpu_products_match_numpy_both_ways(batch, m, k, n, dtype, tolerance):
+    """Each side is large enough to be stored before it is transposed."""
+    draw = np.random.default_rng(0)
+    a, b, probe = (draw.standard_normal((*batch, *shape)).astype(dtype) for shape in ((m, k), (k, n), (m, n)))
+
+    @jax.jit
+    def both_ways(a, b, probe):
+        out, backward = jax.vjp(lambda a, b: script.cpu_dot(2 * a, b), a, b)
+        return [x.astype(jnp.float32) for x in (out, *backward(probe.astype(jnp.float32)))]
+
+    found = both_ways(a, b, probe)
+    a, b, probe = (x.astype(np.float64) for x in (a, b, probe))
+    assert_close(found, [2 * a @ b, 2 * probe @ b.mT, 2 * a.mT @ probe], tolerance)
+
+
 def test_the_step_never_holds_all_the_logits():
     c = resolve(Config(preset="smoke", vocab_size=32000, max_seq_length=512))
     ours = program(c)
