@@ -20,7 +20,7 @@ import math
 import os
 import re
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -198,7 +198,7 @@ from common import schedules
 from common.batches import IGNORE, validation_batches
 from common.console import warn
 from common.jax_checkpoints import JaxState, named_by
-from common.jax_devices import Chips, Pod, hasty_options, on_tpu, refused_bytes
+from common.jax_devices import Chips, Pod, compiling, hasty_options, on_tpu, refused_bytes
 from common.jax_feed import Batch, Feed, Markers, Source, Windows
 from common.jax_run import PodRun, bucket_url
 from common.run import show_flags
@@ -661,22 +661,22 @@ class Program:
 
     # Compiled ahead of time: a call with another shape or sharding is an error, never a second compilation.
 
-    def compile_step(self) -> Any:
+    def compile_step(self) -> Future[Any]:
         step = jax.jit(self.step, donate_argnums=0, out_shardings=(self.shardings, self.everywhere))
         lr = jax.ShapeDtypeStruct((), jnp.float32, sharding=self.everywhere)
         with jax.default_matmul_precision(self.matmul_precision):
-            return step.lower(self.state_like, Batch(*[self.ids_like] * 3), lr).compile(self.options)
+            return compiling(step.lower(self.state_like, Batch(*[self.ids_like] * 3), lr), self.options)
 
-    def compile_losses(self) -> Any:
+    def compile_losses(self) -> Future[Any]:
         ids = jax.ShapeDtypeStruct(self.ids_like.shape[1:], jnp.int32, sharding=self.by_row)
         losses = jax.jit(self.losses, out_shardings=self.everywhere)
         with jax.default_matmul_precision(self.matmul_precision):
-            return losses.lower(self.state_like["params"], Batch(*[ids] * 3)).compile(self.options)
+            return compiling(losses.lower(self.state_like["params"], Batch(*[ids] * 3)), self.options)
 
-    def compile_create(self) -> Any:
+    def compile_create(self) -> Future[Any]:
         """It runs once, and on a CPU optimising its random generators would take longer than all else."""
         options = None if self.chips.tpu else hasty_options()
-        return jax.jit(self.create, out_shardings=self.shardings).lower().compile(options)
+        return compiling(jax.jit(self.create, out_shardings=self.shardings).lower(), options)
 
 
 # ---- Choosing the mesh and the micro-batch ----
@@ -805,7 +805,7 @@ def fit(c: Config, chips: Chips, compiled: bool = True) -> tuple[Program, Any]:
         say(f"mesh: {plan}; about {guess / GIB:,.2f} GiB per device by estimate" + "; compiling" * compiled)
         program = Program(c, plan, chips)
         try:
-            step = program.compile_step() if compiled else None
+            step = program.compile_step().result() if compiled else None
         except jax.errors.JaxRuntimeError as error:
             if not (taken := refused_bytes(error)):
                 raise
@@ -976,12 +976,16 @@ def main(config: Config) -> Path | None:
 
 def train(c: Config, run: PodRun, program: Program, train_step: Any, state: JaxState, data: Corpus) -> None:
     say("compiling")
-    with ThreadPoolExecutor() as pool:  # XLA compiles one function while Python traces another
-        create = None if state.arrays else pool.submit(program.compile_create)
-        train_step, losses = train_step or program.compile_step(), program.compile_losses()
+    create = None if state.arrays else program.compile_create()  # XLA compiles each while Python traces the next
+    new_step = None if train_step else program.compile_step()
+    new_losses = program.compile_losses()
+    if run.metrics:
+        run.metrics.prepare_plot()
+    train_step = new_step.result() if new_step else train_step
+    create_state, losses = create and create.result(), new_losses.result()
     run.world.highest(0)  # a barrier: on CPUs, the first collective waits only 30 s for a slower host
-    if create:
-        state.arrays = create.result()()
+    if create_state:
+        state.arrays = create_state()
     feed, run.flops_per_token = state.feed, flops_per_token(c)
 
     def validate() -> None:

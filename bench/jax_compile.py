@@ -35,7 +35,7 @@ def main(config: Config) -> None:
     with script.Pod(base, topology=config.topology) as pod:
         for depth in config.depths:
             start, c = time.perf_counter(), replace(base, num_hidden_layers=depth)
-            script.Program(c, script.plans(c, pod.chips)[-1], pod.chips).compile_step()
+            script.Program(c, script.plans(c, pod.chips)[-1], pod.chips).compile_step().result()
             seconds.append(time.perf_counter() - start)
             say(f"{depth:4} blocks: {seconds[-1]:5.1f} s, {seconds[-1] / seconds[0]:.2f}x")
 

@@ -23,6 +23,7 @@ from etils import epath
 from common.checkpoints import FORMAT, KEEP, MANIFEST, Checkpoints
 from common.console import UserError, reason, say, warn
 from common.files import digest
+from common.jax_devices import compiling
 from common.jax_feed import Feed
 from common.remote import ADVICE, storing
 from common.world import World
@@ -62,7 +63,7 @@ class JaxState:
         on_cpu = everywhere.mesh.devices.flat[0].platform == "cpu"
         options = {"xla_disable_hlo_passes": "tree_reduction_rewriter"} if on_cpu else None
         summed = jax.jit(lambda tree: jax.tree.map(_bit_sum, tree), out_shardings=everywhere, compiler_options=options)
-        self._bit_sums = summed.lower(like).compile(xla_options)
+        self._bit_sums = compiling(summed.lower(like), xla_options).result()
 
     def sums(self, arrays: Any) -> dict[str, int]:
         return {name: int(total) for name, total in by_name(jax.device_get(self._bit_sums(arrays))).items()}

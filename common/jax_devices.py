@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -62,10 +63,19 @@ def hasty_options() -> dict[str, Any]:
     """XLA's options to compile for a CPU in a third of the time, to code of about half the speed."""
     options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
     try:
-        jax.jit(lambda: None).lower().compile(options)
+        compiling(jax.jit(lambda: None).lower(), options).result()
     except jax.errors.JaxRuntimeError:  # XLA drops its options without notice
         options = {}
     return options | {"xla_backend_optimization_level": 0}
+
+
+def compiling(lowered: jax.stages.Lowered, options: dict[str, Any] | None = None) -> Future[Any]:
+    """Compile in a thread, which leaves Python free to trace the next function.
+
+    Python waits for that thread at exit. A Ctrl-C during a compilation on the main thread would leave XLA at work
+    while the process is taken apart, and crash it.
+    """
+    return ThreadPoolExecutor(1).submit(lowered.compile, options)
 
 
 def refused_bytes(error: Exception) -> float | None:
@@ -228,7 +238,8 @@ class Pod(World):
                 out, backward = jax.vjp(path, *leaves)
                 return [out, *backward(np.random.default_rng(1).standard_normal(out.shape).astype(out.dtype))]
 
-            return [np.asarray(x, np.float32) for x in jax.jit(both_ways)(*inputs)]
+            compiled = compiling(jax.jit(both_ways).lower(*inputs)).result()
+            return [np.asarray(x, np.float32) for x in compiled(*inputs)]
 
         try:
             pairs = zip(results(fast), results(plain), strict=True)

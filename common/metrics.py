@@ -1,5 +1,6 @@
 """Where a run's figures go: metrics.jsonl, the console, loss.png and the trackers."""
 
+import importlib
 import json
 import math
 import os
@@ -157,6 +158,10 @@ class Metrics:
         self.trackers = Trackers(flags, folder, record, step)
         self.last_validation: Row = next((row for row in reversed(kept) if "val_loss" in row), {})
         self.bar: Any = None
+
+    def prepare_plot(self) -> None:
+        """Optional, for a script that is waiting anyway: the first plot's imports take half a second."""
+        importlib.import_module("matplotlib.figure")
 
     def advance(self, step: int) -> None:
         """Move the progress bar, which a terminal alone gets."""

@@ -151,7 +151,7 @@ def test_the_step_never_holds_all_the_logits():
     c = resolve(Config(preset="smoke", vocab_size=32000, max_seq_length=512))
     ours = program(c)
     ours.layout = replace(ours.layout, logits_at_once=1 << 20)
-    assert ours.compile_step().memory_analysis().temp_size_in_bytes < 8 * 512 * 32000 * 4 / 2
+    assert ours.compile_step().result().memory_analysis().temp_size_in_bytes < 8 * 512 * 32000 * 4 / 2
 
 
 def test_parameter_counts():
@@ -215,7 +215,7 @@ def short_run(mesh, micro_steps=1, use_splash=False, T=24, precision="fp32"):
     c = replace(SMALL, max_seq_length=T, global_batch_size=2 if use_splash or T > 24 else 8)
     ours = program(c, mesh, micro_steps, use_splash, precision)
     ours.layout = replace(ours.layout, logits_at_once=3000 if mesh[0] == 1 else 1 << 26)
-    weights, step, found = lively_weights(c), ours.compile_step(), []
+    weights, step, found = lively_weights(c), ours.compile_step().result(), []
     zeros = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), ours.state_like["optimizer"])
     state = jax.device_put({"params": weights, "optimizer": zeros}, ours.shardings)
     for seed in range(4):
@@ -247,14 +247,14 @@ def test_bf16_stays_near_fp32_and_keeps_an_fp32_state():
 
 def test_no_product_on_a_cpu_reads_a_transposed_side():
     """XLA runs such a product slowly, and in fp32 whatever its inputs."""
-    text = program(SMALL).compile_step().as_text()
+    text = program(SMALL).compile_step().result().as_text()
     products = re.findall(r"\[([\d,]+)\]\S* dot\(.*lhs_contracting_dims=\{(\d)\}.*rhs_contracting_dims=\{(\d)\}", text)
     summed = {(int(left) - shape.count(","), int(right) - shape.count(",")) for shape, left, right in products}
     assert len(products) > 30 and summed == {(0, -1)}  # the left's last axis, and the right's last but one
 
 
 def test_weights_are_created_in_shards_and_alike_on_every_mesh():
-    create = program(SMALL, (1, 2, 2, 2)).compile_create()
+    create = program(SMALL, (1, 2, 2, 2)).compile_create().result()
     state = create()
     for name, x in by_name(state).items():
         assert x.addressable_shards[0].data.size * (1 if name.endswith(("gain", "count")) else 8) == x.size, name

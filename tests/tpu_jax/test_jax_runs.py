@@ -5,7 +5,9 @@ import json
 import re
 import shutil
 import signal
+import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import jax
@@ -143,7 +145,7 @@ def test_hosts_refuse_together(documents_file, text_file, tmp_path):
 @pytest.mark.slow
 def test_a_host_that_compiles_slowly_is_waited_for(tmp_path, monkeypatch):
     """For longer than the 30 s in which the hosts of a CPU's first collective must meet."""
-    head, source = "def compile_losses(self) -> Any:\n", (ROOT / SCRIPT).read_text()
+    head, source = "def compile_losses(self) -> Future[Any]:\n", (ROOT / SCRIPT).read_text()
     assert head in source
     pause = "        __import__('time').sleep(40 * jax.process_index())\n"
     (slow := tmp_path / "train_slow.py").write_text(source.replace(head, head + pause))
@@ -358,3 +360,31 @@ def test_hasty_and_optimised_code_train_alike(tmp_path, text_file, monkeypatch):
         with hosts(tmp_path, 1, **TINY, data=text_file, compile=name, out_dir=tmp_path / name) as processes:
             finish(processes)
     assert curve(tmp_path / "false") == pytest.approx(curve(tmp_path / "true"), abs=1e-4)
+
+
+def test_ctrl_c_during_a_compilation_lets_it_end_before_the_process_does():
+    """An XLA that is still at work when Python exits crashes the process."""
+    code = """
+import os, signal, jax
+from common.console import launch
+from common.jax_devices import compiling
+
+class Interrupted:
+    def compile(self, options):
+        os.kill(os.getpid(), signal.SIGINT)
+        jax.jit(lambda x: jax.numpy.linalg.inv(x).sum()).lower(jax.numpy.eye(8)).compile(options)
+        print("compiled")
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+launch(lambda: compiling(Interrupted()).result())
+"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (130, "compiled\n"), done.stderr
+
+
+def test_a_run_compiles_nothing_large_on_the_main_thread(short, tmp_path, monkeypatch):
+    threads, compile_ = [], jax.stages.Lowered.compile
+    noted = lambda *given: threads.append(threading.current_thread()) or compile_(*given)  # noqa: E731
+    monkeypatch.setattr(jax.stages.Lowered, "compile", noted)
+    here(**short[0], out_dir=tmp_path)
+    assert len(threads) >= 4 and threading.main_thread() not in threads  # the checksum, weights, step and validation

@@ -63,7 +63,8 @@ c = resolve(Config(preset="smoke", use_reasoning_layer=False, topology="v6e-4", 
 with Pod(c, topology=c.topology) as pod:
     program = Program(c, plans(c, pod.chips)[0], pod.chips)
     JaxState(program.state_like, type("Feed", (), {"like": program.ids_like}), {}, pod)
-    print("all-gather" in program.compile_create().as_text(), "splash_mha_fwd" in program.compile_losses().as_text())
+    create, losses = program.compile_create().result(), program.compile_losses().result()
+    print("all-gather" in create.as_text(), "splash_mha_fwd" in losses.as_text())
 """
     assert python("-c", code, cwd=ROOT).stdout.endswith("False True\n")
 
