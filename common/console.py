@@ -21,6 +21,7 @@ RANK_ERROR_WAIT_S = 10
 
 _log: Path | None = None
 _backlog: list[str] = []  # what was said before there was a run folder
+_interrupted = False
 
 
 class Stop(Exception):
@@ -127,6 +128,18 @@ def leave(error: Stop) -> NoReturn:
     sys.exit(error.status)
 
 
+def _on_interrupt(signum: int, frame: object) -> None:
+    global _interrupted
+    _interrupted = True
+    raise KeyboardInterrupt
+
+
+def repeat_lost_interrupt() -> None:
+    """Python drops a Ctrl-C that lands in a finalizer or in the collector's callback, and some libraries catch one."""
+    if _interrupted:
+        raise KeyboardInterrupt
+
+
 def launch(main: Callable[[], object]) -> None:
     """Run a script's `main`, turning its ways to stop into one line on stderr and an exit status.
 
@@ -136,6 +149,8 @@ def launch(main: Callable[[], object]) -> None:
     gc.freeze()
     gc.enable()
     gc.set_threshold(*gc.get_threshold()[:2], 100)  # else later imports set off one full pass after another
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job goes on ignoring it
+        signal.signal(signal.SIGINT, _on_interrupt)
     try:
         main()
     except Stop as error:

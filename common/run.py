@@ -274,6 +274,7 @@ class Run:
         if threading.current_thread() is threading.main_thread():
             for signum in (signal.SIGINT, signal.SIGTERM):
                 self._cleanup.callback(signal.signal, signum, signal.signal(signum, self._on_signal) or signal.SIG_DFL)
+        console.repeat_lost_interrupt()
         while self.step < self.last_step:
             if self.metrics:
                 self.metrics.advance(self.step)

@@ -10,7 +10,7 @@ from common.console import Diverged, Interrupted, UserError
 from common.flags import RunFlags
 from common.run import Run
 from common.world import World
-from support import curve, rows
+from support import ROOT, curve, launch, rows
 
 
 @dataclass(kw_only=True)
@@ -80,6 +80,29 @@ def test_a_signal_saves_at_the_end_of_the_step(tmp_path, signum):
     assert stop.value.status == 128 + signum and (tmp_path / "checkpoints/step_00000003").is_dir()
     assert signal.getsignal(signum) == before
     assert (tmp_path / "log.txt").read_text().splitlines()[-1].startswith("interrupted")
+
+
+@pytest.mark.parametrize("handler, status", [("default_int_handler", 130), ("SIG_IGN", 0)])
+def test_a_ctrl_c_that_python_drops_at_the_start_still_stops_the_run(tmp_path, handler, status):
+    (script := tmp_path / "dropped.py").write_text(f"""
+import signal
+from common.console import launch
+from test_run import train
+
+class Finalized:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+def main():
+    Finalized()
+    train("run")
+
+signal.signal(signal.SIGINT, signal.{handler})
+launch(main)
+""")
+    path = os.pathsep.join(str(ROOT / folder) for folder in ("", "tests", "tests/plumbing"))
+    launch(script, status=status, cwd=tmp_path, env={"PYTHONPATH": path})
+    assert len(rows(tmp_path / "run")) == (0 if status else 6)
 
 
 def test_another_identity_is_refused_and_nothing_changes(tmp_path):
