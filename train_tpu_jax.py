@@ -979,8 +979,6 @@ def train(c: Config, run: PodRun, program: Program, train_step: Any, state: JaxS
     create = None if state.arrays else program.compile_create()  # XLA compiles each while Python traces the next
     new_step = None if train_step else program.compile_step()
     new_losses = program.compile_losses()
-    if run.metrics:
-        run.metrics.prepare_plot()
     train_step = new_step.result() if new_step else train_step
     create_state, losses = create and create.result(), new_losses.result()
     run.world.highest(0)  # a barrier: on CPUs, the first collective waits only 30 s for a slower host

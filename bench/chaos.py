@@ -136,7 +136,7 @@ def freeze_at(home: Path, aim: str, count: int, delay_s: float) -> None:
 def preload(source: str, jax: bool) -> None:
     """Import what the script will, once for all launches. A module that is left out only costs time."""
     names = "jax flax.nnx optax orbax.checkpoint" if jax else "torch torch._dynamo torch.distributed.fsdp"
-    names += " matplotlib.figure matplotlib.backends.backend_agg fsspec.implementations.local"
+    names += " PIL.ImageDraw PIL.PngImagePlugin fsspec.implementations.local"
     if "data.chat" in source:
         names += " transformers.models.auto.tokenization_auto transformers.tokenization_utils_tokenizers jinja2"
     if "import transformers" in source:

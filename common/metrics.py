@@ -1,12 +1,10 @@
 """Where a run's figures go: metrics.jsonl, the console, loss.png and the trackers."""
 
-import importlib
 import json
 import math
 import os
 import shlex
 import sys
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ from typing import Any
 from common.console import reason, record, say, warn
 from common.files import replacing, sync, writing
 from common.flags import RunFlags
+from common.loss_plot import draw_losses
 
 Row = dict[str, Any]
 SHOWN = {  # what a console line has of a row, in order
@@ -57,27 +56,6 @@ def duration(seconds: float) -> str:
 
 def describe(row: Row) -> list[str]:
     return [form.format(row[key]) for key, form in SHOWN.items() if row.get(key) is not None]
-
-
-def draw_losses(rows: list[Row], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
-    axes = figure.subplots()
-    for key, label, style in (
-        ("loss", "training", {"lw": 1, "alpha": 0.7}),
-        ("val_loss", "validation", {"marker": "o", "linestyle": ":"}),
-    ):
-        if points := [(row["step"], row[key]) for row in rows if row.get(key) is not None]:
-            axes.plot(*zip(*points, strict=True), label=f"{label} (last {points[-1][1]:.4f})", **style)
-    axes.set(xlabel="step", ylabel="loss (nats per token)")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set_title(title.encode(errors="replace").decode(), parse_math=False)
-    axes.grid(alpha=0.3)
-    axes.legend()
-    with warnings.catch_warnings(action="ignore"), replacing(path) as file:  # a title's glyph may be missing
-        figure.savefig(file, format="png", dpi=110)
 
 
 class Trackers:
@@ -158,10 +136,6 @@ class Metrics:
         self.trackers = Trackers(flags, folder, record, step)
         self.last_validation: Row = next((row for row in reversed(kept) if "val_loss" in row), {})
         self.bar: Any = None
-
-    def prepare_plot(self) -> None:
-        """Optional, for a script that is waiting anyway: the first plot's imports take half a second."""
-        importlib.import_module("matplotlib.figure")
 
     def advance(self, step: int) -> None:
         """Move the progress bar, which a terminal alone gets."""

@@ -101,7 +101,6 @@ def parse_only(*arguments, parse=flags.parse):
 def clone(tmp_path, monkeypatch):
     """A folder with the project's code and the files that the manual supposes."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("common.metrics.draw_losses", lambda *_: None)
     monkeypatch.setattr("common.coord_verdict._draw", lambda *_: None)
     monkeypatch.setattr("tools._pool.run_all", lambda runs, *_: ((name, *run(runs[name][1:])) for name in runs))
     for path in [*ROOT.glob("*.py"), *(ROOT / name for name in ("common", "data", "tools", "bench"))]:

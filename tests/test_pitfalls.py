@@ -45,7 +45,7 @@ def words(script, data, out_dir, more=""):
 def train(script, data, out_dir, more=""):
     """In this process, with a terminal that takes only ASCII."""
     module = importlib.import_module(script)
-    with patch("common.metrics.draw_losses"), redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")):
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")):
         return module.main(parse(module.Config, argv=words(script, data, out_dir, more)))
 
 

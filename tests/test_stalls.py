@@ -5,7 +5,6 @@ import math
 import subprocess
 import sys
 from functools import partial
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -29,8 +28,7 @@ aten = torch.ops.aten
 def train(line, out_dir):
     name, *words = line.split()
     script = importlib.import_module(name)
-    with patch("common.metrics.draw_losses"):
-        return script.main(parse(script.Config, argv=[*SHORT.split(), *words, "--out_dir", str(out_dir)]))
+    return script.main(parse(script.Config, argv=[*SHORT.split(), *words, "--out_dir", str(out_dir)]))
 
 
 class Waits(TorchDispatchMode):

@@ -3,7 +3,6 @@
 import io
 import json
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import soundfile
@@ -64,8 +63,6 @@ def save_model(folder, family, letters=None, **changes):
 
 
 def train(out_dir, **flags):
-    """Drawing loss.png takes longer than such a run."""
     import train_asr_finetune as asr
 
-    with patch("common.metrics.draw_losses"):
-        return asr.main(asr.Config(**QUICK | dict(out_dir=str(out_dir)) | flags))
+    return asr.main(asr.Config(**QUICK | dict(out_dir=str(out_dir)) | flags))

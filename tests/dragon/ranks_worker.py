@@ -17,7 +17,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import train_dragon as dragon
-from common import metrics
 
 OPTIMIZERS = get_args(get_type_hints(dragon.Config)["optim"])
 SHAPES = [(7, 5), (7, 5), (2, 9), (1, 4), (4, 6, 5), (1, 3, 3)]  # uneven shards, and ranks that get no row
@@ -55,7 +54,7 @@ def materialize(model, device, fill=dragon.materialize):
 
 
 dragon.materialize = materialize
-dist.init_process_group = dist.destroy_process_group = metrics.draw_losses = lambda *args, **options: None
+dist.init_process_group = dist.destroy_process_group = lambda *args, **options: None
 for flags in sys.argv[1:]:
     train(flags)
 print("all optimizers agree")

@@ -15,8 +15,6 @@ from common.coord_check import CoordCheck, CoordCheckFlags
 from common.metrics import read_rows
 from common.world import World
 
-pytestmark = pytest.mark.usefixtures("no_plots")
-
 
 @pytest.fixture
 def sweep(tmp_path, text_file, monkeypatch):

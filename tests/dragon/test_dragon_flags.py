@@ -14,8 +14,6 @@ from common.flags import RunFlags
 from data.flags import TextFlags
 from support import curve
 
-pytestmark = pytest.mark.usefixtures("no_plots")
-
 # A set-up, and changes that must each alter its losses or its trained weights.
 CHANGES = {
     "--layers_config w": """

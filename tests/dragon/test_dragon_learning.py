@@ -16,7 +16,7 @@ RUNS += [f"--layers_config ww {flags}" for flags in ("--second_order_optim snoo"
 
 
 @pytest.mark.parametrize("flags", RUNS)
-def test_it_learns(flags, tmp_path, no_plots):
+def test_it_learns(flags, tmp_path):
     # Letter frequencies alone give 4.8 bits a byte on Tiny Shakespeare, and 4.7 on the built-in corpus.
     data = f"--data {SHAKESPEARE}" if SHAKESPEARE.exists() else ""
     run = train(f"--preset smoke --steps 60 {data} --val_every 0 --out_dir {tmp_path} {flags}")

@@ -26,29 +26,25 @@ def runs(tmp_path_factory, text_file):
     def flags(name, more):
         return f"{SHORT} --data {text_file} --steps 10 --batch_size 12 --val_tokens 100 --out_dir {root / name} {more}"
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(metrics, "draw_losses", lambda *args: None)
-        for name, setup in SETUPS.items():
-            train(flags(name, setup))
-        train(flags("check", f"{CHECK} --coord_check_sweep_dir {root / 'sweep'} --run_name alone"))
-        lines = [flags("started", f"--start_from_dir {root / 'muon'} --parallel fsdp --steps 0")]
-        for layout, other in LAYOUTS, LAYOUTS[::-1]:
-            ranks = f"--parallel {layout} --device_batch_size 3"  # and a shorter last micro-batch
-            lines += [flags(f"{name}-{layout}", f"{setup} {ranks}") for name, setup in SETUPS.items()]
-            lines += [flags(f"broken-{layout}", f"{SETUPS['moe']} {ranks} --stop_at {n}") for n in (5, 10)]
-            lines += [
-                flags(
-                    f"check-{layout}", f"{CHECK} {ranks} --coord_check_sweep_dir {root / 'sweep'} --run_name {layout}"
-                )
-            ]
-            train(flags(f"relay-{layout}", f"{SETUPS['moe']} --stop_at 2"))
-            lines += [
-                flags(f"relay-{layout}", f"{SETUPS['moe']} --parallel {x} --stop_at {n}")
-                for x, n in ((layout, 4), (other, 7))
-            ]
-        assert "all optimizers agree" in launch("tests/dragon/ranks_worker.py", *lines, ranks=3).stdout
-        for layout in LAYOUTS:
-            train(flags(f"relay-{layout}", SETUPS["moe"]))
+    for name, setup in SETUPS.items():
+        train(flags(name, setup))
+    train(flags("check", f"{CHECK} --coord_check_sweep_dir {root / 'sweep'} --run_name alone"))
+    lines = [flags("started", f"--start_from_dir {root / 'muon'} --parallel fsdp --steps 0")]
+    for layout, other in LAYOUTS, LAYOUTS[::-1]:
+        ranks = f"--parallel {layout} --device_batch_size 3"  # and a shorter last micro-batch
+        lines += [flags(f"{name}-{layout}", f"{setup} {ranks}") for name, setup in SETUPS.items()]
+        lines += [flags(f"broken-{layout}", f"{SETUPS['moe']} {ranks} --stop_at {n}") for n in (5, 10)]
+        lines += [
+            flags(f"check-{layout}", f"{CHECK} {ranks} --coord_check_sweep_dir {root / 'sweep'} --run_name {layout}")
+        ]
+        train(flags(f"relay-{layout}", f"{SETUPS['moe']} --stop_at 2"))
+        lines += [
+            flags(f"relay-{layout}", f"{SETUPS['moe']} --parallel {x} --stop_at {n}")
+            for x, n in ((layout, 4), (other, 7))
+        ]
+    assert "all optimizers agree" in launch("tests/dragon/ranks_worker.py", *lines, ranks=3).stdout
+    for layout in LAYOUTS:
+        train(flags(f"relay-{layout}", SETUPS["moe"]))
     return root, flags
 
 

@@ -24,8 +24,6 @@ from common.world import World
 from data.corpus import load
 from support import curve, launch, refusal, rows
 
-pytestmark = pytest.mark.usefixtures("no_plots")
-
 
 @pytest.fixture
 def go(text_file, tmp_path, monkeypatch):

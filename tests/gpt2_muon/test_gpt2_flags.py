@@ -19,11 +19,6 @@ from common.weights import Weights
 from support import curve, hub_model, prose, rows
 
 
-@pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
-    monkeypatch.setattr("common.metrics.draw_losses", lambda *_: None)
-
-
 def test_a_launch_line_of_the_reference_trainer():
     line = """--config gpt2-1b --tokens 2e9 --total-batch 131072 --device-batch 4 --matrix-lr 0.01 --emb-lr 0.02
     --weight-decay 0.1 --seed 42 --seq-len 512 --n-embd 256 --n-layer 2 --gla-chunk 32 --lr-min-ratio 0.1

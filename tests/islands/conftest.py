@@ -2,11 +2,6 @@ import pytest
 from island_support import Fleet, start_fork_server
 
 
-@pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
-    monkeypatch.setattr("common.metrics.draw_losses", lambda *_: None)
-
-
 @pytest.fixture(scope="session")
 def unbroken(tmp_path_factory, text_file):
     """Two islands that nothing disturbed."""

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import train_gpt2_muon as script
-from common import checkpoints, flags, islands, metrics
+from common import checkpoints, flags, islands
 from common.console import launch
 from common.islands import Island
 from support import ROOT, curve, free_port
@@ -75,7 +75,6 @@ def _process(argv, env, output, traps):
     with open(output, "w") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
-    metrics.draw_losses = lambda *_: None
     for trap in traps:
         set_trap(*trap)
     launch(lambda: script.main(flags.parse(script.Config, argv=argv)))

@@ -19,12 +19,10 @@ def grown(tmp_path_factory, text_file):
     """A trained start, and its branches on two texts, which are also published to the folder `store`."""
     home = tmp_path_factory.mktemp("btm")
     texts = [prose(20_000, seed=1).upper(), "".join(f"{n} + {n % 7} = {n + n % 7}; " for n in range(1500))]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("common.metrics.draw_losses", lambda *_: None)
-        train(home / "start", text_file, steps=30)
-        for k, text in enumerate(texts):
-            (home / f"{k}.txt").write_text(text, encoding="utf-8")
-            branch(home / str(k), home, k, steps=20, remote=home / "store")
+    train(home / "start", text_file, steps=30)
+    for k, text in enumerate(texts):
+        (home / f"{k}.txt").write_text(text, encoding="utf-8")
+        branch(home / str(k), home, k, steps=20, remote=home / "store")
     return home
 
 

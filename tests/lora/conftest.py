@@ -1,6 +1,5 @@
 import shlex
 import shutil
-from unittest.mock import patch
 
 import pytest
 from lora_support import (
@@ -19,17 +18,6 @@ from common.files import cache_dir, lock
 from support import launch
 
 
-def without_plots():
-    """Drawing loss.png takes longer than a tiny run. The smoke run's process draws it."""
-    return patch("common.metrics.draw_losses")
-
-
-@pytest.fixture(autouse=True)
-def no_plots():
-    with without_plots():
-        yield
-
-
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """In several shards."""
@@ -45,7 +33,7 @@ def records(tmp_path_factory):
 def two_ranks(llama, records):
     """A folder with every run that needs two ranks. They share one launch, which all of pytest's workers share."""
     root = cache_dir() / "lora_two_ranks"
-    with lock(root.with_suffix(".lock"), wait=True), without_plots():
+    with lock(root.with_suffix(".lock"), wait=True):
         if (root / "stderr").exists():
             return root
         shutil.rmtree(root, ignore_errors=True)

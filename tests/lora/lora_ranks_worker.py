@@ -15,14 +15,12 @@ sys.path.insert(0, str(ROOT))
 
 import torch.distributed as dist  # noqa: E402
 
-from common import metrics  # noqa: E402
-
 os.environ["LOCAL_WORLD_SIZE"] = "1"
 os.mkdir(home := f"machine{os.environ['RANK']}")
 os.chdir(home)
 dist.init_process_group("gloo")
 leave = dist.destroy_process_group
-dist.init_process_group = dist.destroy_process_group = metrics.draw_losses = lambda *args, **options: None
+dist.init_process_group = dist.destroy_process_group = lambda *args, **options: None
 for line in sys.argv[1:]:
     sys.argv = [str(ROOT / "train_lora.py"), *shlex.split(line)]
     runpy.run_path(sys.argv[0], run_name="__main__")

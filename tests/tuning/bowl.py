@@ -8,7 +8,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from common import flags, metrics
+from common import flags
 from common.console import UserError, launch
 from common.run import Run
 from common.world import World
@@ -49,5 +49,4 @@ def main(config):
 
 
 if __name__ == "__main__":
-    metrics.draw_losses = lambda *_: None
     launch(lambda: main(flags.parse(Config)))
