@@ -135,18 +135,23 @@ def fresh_store(rank: int, size: int) -> "dist.Store":
 
 
 class Machine(World):
-    """Use as a context. Joins torchrun's process group if there is one, and seeds all ranks alike."""
+    """Use as a context. Joins torchrun's process group if there is one, and seeds all ranks alike.
 
-    def __init__(self, flags: RunFlags) -> None:
+    `threads` are torch's within the context, unless OMP_NUM_THREADS is set.
+    """
+
+    def __init__(self, flags: RunFlags, threads: int | None = None) -> None:
         self.flags, self.device = flags, pick_device(flags.device)
         self.precision = pick_precision(flags.precision, self.device)
         self.dtype = DTYPES[self.precision]
         self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         self.nodes = self.size // int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         self.generators: dict[str, Any] = {"cpu": torch}
+        self._had_threads = torch.get_num_threads()
+        self._threads = threads if threads and not os.environ.get("OMP_NUM_THREADS") else self._had_threads
         self.name, tflops = self.device.type, flags.peak_tflops
         if self.device.type == "cpu":
-            self.name += f" ({torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} threads)"
+            self.name += f" ({torch.cpu.get_capabilities().get('cpu_name')}, {self._threads} threads)"
         else:
             self.generators[self.device.type] = getattr(torch, self.device.type)
         if self.device.type == "cuda":
@@ -166,6 +171,8 @@ class Machine(World):
         torch.set_flush_denormal(True)  # Adam's moments of rare tokens decay into denormals, which CPUs crawl through
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+        if self._threads != self._had_threads:  # the call also stops MKL from choosing fewer for a small product
+            torch.set_num_threads(self._threads)
         self._had_onednn = torch.backends.mkldnn.enabled
         self._onednn = self.device.type == "cpu" and use_onednn_for_fp32()
         if self.flags.deterministic:
@@ -182,6 +189,8 @@ class Machine(World):
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         torch.set_flush_denormal(False)
+        if self._threads != self._had_threads:
+            torch.set_num_threads(self._had_threads)
         torch.backends.mkldnn.enabled = self._had_onednn
         if self._onednn:
             torch.backends.mkldnn.matmul.fp32_precision = "none"  # type: ignore[attr-defined]

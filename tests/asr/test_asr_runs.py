@@ -156,6 +156,17 @@ def test_a_login_that_can_only_read_fails_before_training(tmp_path, hub, monkeyp
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(("preset", "asked", "used"), [("smoke", "", 1), ("smoke", "2", 2), ("cpu", "", 2)])
+def test_the_smoke_model_takes_one_thread_unless_told(tmp_path, corpus, monkeypatch, request, preset, asked, used):
+    seen, backward, usual = [], asr.backward, torch.get_num_threads()
+    monkeypatch.setattr(asr, "backward", lambda *args: seen.append(torch.get_num_threads()) or backward(*args))
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    request.addfinalizer(lambda: torch.set_num_threads(usual))
+    torch.set_num_threads(2)
+    train(tmp_path / "run", preset=preset, model=asr.TINY, device="cpu", steps=1, **corpus)
+    assert seen == [used] and torch.get_num_threads() == 2
+
+
 def test_only_a_small_model_goes_without_onednn_and_its_losses_are_the_same(tmp_path, corpus, monkeypatch):
     states, backward = [], asr.backward
     monkeypatch.setattr(asr, "backward", lambda *args: states.append(torch.backends.mkldnn.enabled) or backward(*args))
