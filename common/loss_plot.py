@@ -71,7 +71,7 @@ def draw_losses(rows: list[dict[str, Any]], title: str, path: Path) -> None:
         pen.line([fine(x.low, tick), fine(x.high, tick)], "#e6e6e6", FINE)
     for key, points in curves.items():
         colour, spots = CURVES[key][1], [fine(*point) for point in points]
-        pen.line(spots, colour, 3)
+        pen.line(spots, colour, 2 * FINE)
         for spot in spots if key == "val_loss" or len(spots) == 1 else []:
             pen.circle(spot, 4 * FINE, colour)
 
