@@ -1028,7 +1028,7 @@ def main(config: Config) -> Path | None:
     c = resolve(config)
     if not c.typed("preset"):
         say(f"preset: {c.preset}, as there is {'no' if c.preset == 'cpu' else 'a'} CUDA device (--preset changes it)")
-    threads = 1 if (c.preset, c.model) == ("smoke", TINY) else None  # more only fight the workers for the cores
+    threads = 1 if (c.preset, c.model) == ("smoke", TINY) else None  # so small a model is slower on two
     machine, start = Machine(c, threads), find_start(c)
     if not c.data and c.preset != "smoke":
         builtin_speech.check_prompts()  # before any download
