@@ -53,9 +53,12 @@ def _fit(title: str, width: int) -> str:
 
 
 def draw_losses(rows: list[dict[str, Any]], title: str, path: Path) -> None:
-    curves = {key: [(row["step"], row[key]) for row in rows if row.get(key) is not None] for key in CURVES}
-    curves = {key: kept for key, points in curves.items() if (kept := [p for p in points if math.isfinite(p[1])])}
-    x, y = (Axis([point[n] for points in curves.values() for point in points], whole=n == 0) for n in (0, 1))
+    curves = {}
+    for key in CURVES:
+        if points := [(row["step"], row[key]) for row in rows if row.get(key) is not None and math.isfinite(row[key])]:
+            curves[key] = points
+    x = Axis([step for points in curves.values() for step, _ in points], whole=True)
+    y = Axis([loss for points in curves.values() for _, loss in points], whole=False)
     font = _font(14)
     left = 38 + math.ceil(max(map(font.getlength, y.labels.values())))
     right, top, bottom = WIDTH - 36, 56, HEIGHT - 50
