@@ -11,6 +11,7 @@ off the disk and counted, and the blow falls. The exit status is 1 if any promis
 """
 
 import atexit
+import faulthandler
 import gc
 import importlib
 import json
@@ -59,6 +60,8 @@ class Config(flags.Flags):
     """The share of launches that also meet damage, a lost disk, a full disk or a second launch."""
     remote: str | None = None
     """Where the mirrors go, such as s3://BUCKET/chaos. Default: a temporary folder. Every other run has one."""
+    patience: float = 1800
+    """Seconds that a forked launch may take. It then counts as hung, and each rank's threads say where they are."""
     seed: int = 0
     """Of the blows. Where they land also depends on timing."""
 
@@ -86,7 +89,6 @@ AIMS = {
 TRACES = {"save": r"\.partial|orbax-checkpoint-tmp", "pruning": r"\.pruned", "upload": r"\.uploading"}  # on the disk
 HARMS = ("flipped bit", "truncated file", "missing file")
 GRACE_S = 30  # torchrun's, between SIGTERM and SIGKILL
-PATIENCE_S = 1800
 ON_OWN_DISK = "TRAINSHEET_CHAOS_MOUNTS"
 
 
@@ -104,6 +106,7 @@ def fork(work: Callable[[], object], output: Path, env: dict[str, str]) -> int:
             os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
         os.environ.update(env)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        faulthandler.register(signal.SIGUSR2, 2)  # works while a stuck thread holds the interpreter
         for name in [name for name in sys.modules if name.partition(".")[0] == "common"]:
             del sys.modules[name]  # a script has its own
         work()
@@ -188,9 +191,9 @@ class Launch:
         for pid in set(pids or self.pids) - self.statuses.keys():
             os.kill(pid, signum)
 
-    def wait(self, until_frozen: bool = False) -> bool:
+    def wait(self, patience_s: float, until_frozen: bool = False) -> bool:
         """Until all have ended, or else rank 0 has frozen: True. As under torchrun, one's failure ends the rest."""
-        deadline, failed_at = time.monotonic() + PATIENCE_S, None
+        deadline, failed_at = time.monotonic() + patience_s, None
         while live := [pid for pid in self.pids if pid not in self.statuses]:
             for pid in live:
                 found, status = os.waitpid(pid, os.WNOHANG | os.WUNTRACED)
@@ -205,9 +208,24 @@ class Launch:
             if failed_at and time.monotonic() > failed_at + self.grace_s:
                 self.send(signal.SIGKILL)
             if time.monotonic() > deadline:
-                raise Broken(f"the run hangs:\n{self.said[-2000:]}")
+                self.show_hang()
+                raise Broken(f"the run hangs, as it has not ended in {patience_s:g} s; if it is slow, raise --patience")
             time.sleep(0.02)
         return False
+
+    def show_hang(self) -> None:
+        """Say the last lines and where each rank is, and end the ranks."""
+        say(self.said[-2000:])
+        for rank, pid in enumerate(self.pids):
+            if pid in self.statuses:
+                say(f"rank {rank} has ended with status {self.statuses[pid]}")
+                continue
+            state, seen = Path(f"/proc/{pid}/status").read_text().partition("State:")[2].split("\n")[0], len(self.said)
+            self.send(signal.SIGUSR2, [pid])
+            self.send(signal.SIGCONT, [pid])
+            time.sleep(1)
+            say(f"rank {rank} is in state {state.strip()}:\n{self.said[seen:]}")
+        self.send(signal.SIGKILL)
 
 
 def weights(run: Path, step: int) -> dict[str, Any]:
@@ -353,10 +371,10 @@ class Campaign:
         newest = max({step for steps in self.saved() for step in steps} - self.harmed, default=0)
         started, blow = self.start(words, ranks, None if peace else aim), None
         try:
-            if started.wait(until_frozen=True):
+            if started.wait(self.config.patience, until_frozen=True):
                 blow = self.strike(started, words, mishap)
                 started.send(signal.SIGCONT)
-                started.wait()
+                started.wait(self.config.patience)
         finally:
             started.send(signal.SIGKILL)
         said, finished = started.said, not any(started.statuses.values())
@@ -390,7 +408,7 @@ class Campaign:
             return mishap
         if mishap == "second launch":
             before = {path: path.stat().st_mtime_ns for path in self.run.rglob("*")}
-            (second := self.start(words, 1, name="second")).wait()
+            (second := self.start(words, 1, name="second")).wait(self.config.patience)
             self.expect(list(second.statuses.values()) == [2] and "in use" in second.said, "it was not refused", second)
             self.expect(before == {path: path.stat().st_mtime_ns for path in self.run.rglob("*")}, "it wrote", second)
         name, whom = self.deal("SIGKILL", "SIGKILL", "SIGTERM"), self.deal("one rank", "all ranks")
@@ -404,7 +422,7 @@ class Campaign:
         whole, ranks = self.home / "unbroken", self.config.ranks[0]
         words = [*self.words, "--out_dir", str(whole)]
         if ranks > 1:
-            (started := self.start(words, ranks)).wait()
+            (started := self.start(words, ranks)).wait(self.config.patience)
             self.expect(not any(started.statuses.values()), "the unbroken run failed", started)
             return whole
         done = subprocess.run([sys.executable, *words], capture_output=True, text=True)
@@ -471,6 +489,7 @@ def main(config: Config, given: list[str]) -> None:
     config.require("ranks", lambda counts: min(counts) >= 1, "1 or more")
     config.require("steps", lambda n: n >= 4 * len(config.ranks), "4 or more for each count of --ranks")
     config.require("mishaps", lambda x: 0 <= x < 1, "from 0 to below 1")
+    config.require("patience", lambda x: x > 0, "above 0")
     if config.script:
         mounts = ["unshare", "-rm", "mount", "-t", "tmpfs", "chaos", tempfile.gettempdir()]
         may_mount = shutil.which("unshare") and not subprocess.run(mounts, capture_output=True).returncode
@@ -481,7 +500,8 @@ def main(config: Config, given: list[str]) -> None:
     if given:
         raise UserError("the flags after -- are for one script; name it with --script")
     config.idle("kills ranks steps", "without --script")
-    shared = [f"--{n}={getattr(config, n)}" for n in ("tolerance", "mishaps", "remote", "seed") if config.typed(n)]
+    names = "tolerance", "mishaps", "remote", "patience", "seed"
+    shared = [f"--{name}={getattr(config, name)}" for name in names if config.typed(name)]
     for script, *parts in CAMPAIGN:
         for part in parts:
             if subprocess.run([sys.executable, __file__, "--script", script, *part.split(), *shared]).returncode:

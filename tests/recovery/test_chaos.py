@@ -16,12 +16,39 @@ from support import launch
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks with libraries loaded")
 def test_a_run_of_two_ranks_outlives_kills_and_mishaps_bit_for_bit():
-    said = launch("bench/chaos.py", "--script=train_gpt2_muon.py", "--ranks=2", "--kills=12", "--mishaps=0.7").stdout
+    words = "--script=train_gpt2_muon.py --ranks=2 --kills=12 --mishaps=0.7 --patience=300"
+    said = launch("bench/chaos.py", *words.split()).stdout
     counts = json.loads(said.splitlines()[-1])
     assert counts["kills"] == 12 and counts["runs"] == counts["bit-identical"] >= 1
     assert all(counts.get(blow) for blow in ("SIGKILL", "SIGTERM", "one rank", "all ranks", "second launch"))
     assert counts.keys() & set(chaos.HARMS) and counts.keys() & {"lost disk", "damaged mirror"}
     assert len(counts.keys() & chaos.AIMS.keys()) >= 3
+
+
+HANGING = """
+import ctypes, os, signal
+
+def hold_the_interpreter():
+    ctypes.PyDLL(None).sleep(600)
+
+def stand_still():
+    signal.raise_signal(signal.SIGSTOP)
+
+print("last words", flush=True)
+[hold_the_interpreter, stand_still, int][int(os.environ["RANK"])]()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks with libraries loaded")
+def test_a_hang_is_reported_with_the_place_of_each_rank(tmp_path):
+    (script := tmp_path / "hanging.py").write_text(HANGING)
+    words = "--script", script, "--ranks=3", "--patience=3"
+    done = launch("bench/chaos.py", *words, status=1, env={"TMPDIR": str(tmp_path)})
+    last, holding, stopped, ended = done.stdout.split("\nrank ")
+    assert "last words" in last and "the run hangs" in done.stderr
+    assert "(sleeping)" in holding and "in hold_the_interpreter" in holding
+    assert "(stopped)" in stopped and "in stand_still" in stopped
+    assert ended.startswith("2 has ended with status 0")
 
 
 def finished(run, weight=1.0, rows=((1, 2.0), (2, 1.0))):
