@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +18,7 @@ import numpy as np
 from jax._src import cloud_tpu_init, distributed  # JAX has no public way to ask for either
 from jax.experimental import topologies
 
-from common.allocator import keep_freed_memory
+from common.allocator import keep_freed_memory, returning_stranded_memory
 from common.console import UserError, reason, say
 from common.files import cache_dir
 from common.flags import RunFlags
@@ -127,6 +128,7 @@ class Pod(World):
         self.real_tpu = on_tpu("cpu" if topology else flags.device)
         self._joining = coordinator, processes, process
         self._rounds = itertools.count(), itertools.count()
+        self._cleanup = ExitStack()
         if self.topology and self.topology not in SLICES:
             known = [name for name in SLICES if name.split("-")[0] == self.topology.split("-")[0]]
             choices = ", ".join(known) or "a v4, v5p, v5e or v6e slice, such as v4-32 or v6e-16"
@@ -147,6 +149,7 @@ class Pod(World):
         if not (self.real_tpu or self.topology):
             # XLA's own threads allocate each step's workspace. They then share one lock, which slows compiling.
             keep_freed_memory(all_threads=self.flags.compile is not False)
+            self._cleanup.enter_context(returning_stranded_memory())
         if self.real_tpu or coordinator:
             jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM, which `Run` handles
             local = coordinator and coordinator.startswith(("127.", "localhost:", "[::1]"))
@@ -171,6 +174,7 @@ class Pod(World):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._cleanup.close()
         if kind is None:
             self.highest(0)  # process 0 serves the others, so it must not leave first
 
