@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 SECRETS = (
     (re.compile(r"(?<=://)[^/\s]+@"), "***@"),  # user:password@host
@@ -88,6 +88,15 @@ def record(text: str) -> None:
         file.write(redact(text) + "\n")
 
 
+def _write_around_bars(line: str, stream: TextIO) -> bool:
+    """Without tqdm's lock: forked processes share it, and one that is killed while it holds it would hang the rest."""
+    if tqdm := getattr(sys.modules.get("tqdm"), "tqdm", None):
+        with suppress(RuntimeError):  # another thread has just added a bar
+            tqdm.write(line, file=stream, end="", nolock=True)
+            return True
+    return False
+
+
 def say(text: str, *, stderr: bool = False) -> None:
     """Print and log. No locale, closed pipe or character can make this raise."""
     text = CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", redact(text))
@@ -97,10 +106,8 @@ def say(text: str, *, stderr: bool = False) -> None:
         encoding = getattr(stream, "encoding", None) or "utf-8"
         text = text.encode(encoding, "backslashreplace").decode(encoding)
         with suppress(OSError):
-            if "tqdm" in sys.modules:  # clears and redraws a progress bar around the line
-                sys.modules["tqdm"].tqdm.write(text, file=stream)
-            else:
-                print(text, file=stream)
+            if not _write_around_bars(text + "\n", stream):
+                print(text + "\n", end="", file=stream)
             stream.flush()
 
 
