@@ -161,8 +161,10 @@ def free_port() -> int:
 class Launch:
     """The ranks of one start of a script."""
 
-    def __init__(self, words: list[str], ranks: int, jax: bool, output: Path, prepare: Callable[[], None]) -> None:
-        self.output, self.statuses, port = output, dict[int, int](), free_port()
+    def __init__(
+        self, words: list[str], ranks: int, jax: bool, output: Path, prepare: Callable[[], None], patience_s: float
+    ) -> None:
+        self.output, self.patience_s, self.statuses, port = output, patience_s, dict[int, int](), free_port()
         self.grace_s = 1 if jax else GRACE_S  # JAX's hosts take 100 s to miss a dead one
 
         def start(rank: int) -> int:
@@ -191,9 +193,9 @@ class Launch:
         for pid in set(pids or self.pids) - self.statuses.keys():
             os.kill(pid, signum)
 
-    def wait(self, patience_s: float, until_frozen: bool = False) -> bool:
+    def wait(self, until_frozen: bool = False) -> bool:
         """Until all have ended, or else rank 0 has frozen: True. As under torchrun, one's failure ends the rest."""
-        deadline, failed_at = time.monotonic() + patience_s, None
+        deadline, failed_at = time.monotonic() + self.patience_s, None
         while live := [pid for pid in self.pids if pid not in self.statuses]:
             for pid in live:
                 found, status = os.waitpid(pid, os.WNOHANG | os.WUNTRACED)
@@ -209,7 +211,7 @@ class Launch:
                 self.send(signal.SIGKILL)
             if time.monotonic() > deadline:
                 self.show_hang()
-                raise Broken(f"the run hangs, as it has not ended in {patience_s:g} s; if it is slow, raise --patience")
+                raise Broken(f"the run hangs: no end in {self.patience_s:g} s; if it is slow, raise --patience")
             time.sleep(0.02)
         return False
 
@@ -339,7 +341,7 @@ class Campaign:
             if aim:
                 freeze_at(self.home, aim, count, delay_s)
 
-        return Launch(words, ranks, self.jax, self.home / name, prepare)
+        return Launch(words, ranks, self.jax, self.home / name, prepare, self.config.patience)
 
     def prepare_mishap(self) -> tuple[str, tuple[str, str] | None]:
         """Choose what else goes wrong in the next launch, and do the harm that comes before it."""
@@ -371,10 +373,10 @@ class Campaign:
         newest = max({step for steps in self.saved() for step in steps} - self.harmed, default=0)
         started, blow = self.start(words, ranks, None if peace else aim), None
         try:
-            if started.wait(self.config.patience, until_frozen=True):
+            if started.wait(until_frozen=True):
                 blow = self.strike(started, words, mishap)
                 started.send(signal.SIGCONT)
-                started.wait(self.config.patience)
+                started.wait()
         finally:
             started.send(signal.SIGKILL)
         said, finished = started.said, not any(started.statuses.values())
@@ -408,7 +410,7 @@ class Campaign:
             return mishap
         if mishap == "second launch":
             before = {path: path.stat().st_mtime_ns for path in self.run.rglob("*")}
-            (second := self.start(words, 1, name="second")).wait(self.config.patience)
+            (second := self.start(words, 1, name="second")).wait()
             self.expect(list(second.statuses.values()) == [2] and "in use" in second.said, "it was not refused", second)
             self.expect(before == {path: path.stat().st_mtime_ns for path in self.run.rglob("*")}, "it wrote", second)
         name, whom = self.deal("SIGKILL", "SIGKILL", "SIGTERM"), self.deal("one rank", "all ranks")
@@ -422,7 +424,7 @@ class Campaign:
         whole, ranks = self.home / "unbroken", self.config.ranks[0]
         words = [*self.words, "--out_dir", str(whole)]
         if ranks > 1:
-            (started := self.start(words, ranks)).wait(self.config.patience)
+            (started := self.start(words, ranks)).wait()
             self.expect(not any(started.statuses.values()), "the unbroken run failed", started)
             return whole
         done = subprocess.run([sys.executable, *words], capture_output=True, text=True)

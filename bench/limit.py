@@ -91,14 +91,14 @@ def jax_products(precision: str, pairs: Pairs) -> list[Callable[[], object]]:
     return [partial(product, dot, a, b) for dot in dots for a, b in sides]
 
 
-def train_between_products(framework: str, precision: str, script: str, *words: str) -> None:
+def train_between_products(precision: str, script: str, *words: str) -> None:
     """Run a script here. Before its first step and after each, off its clock, print each product's FLOP/s."""
     from common.run import Run
 
     steps, draw = Run.steps, np.random.default_rng(0).normal
 
     def steps_between_products(run: Run) -> Iterator[int]:
-        make = jax_products if framework == "jax" else torch_products
+        make = jax_products if script == "train_tpu_jax.py" else torch_products
         products = make(precision, [(draw(size=(m, k)), draw(size=(k, n))) for m, k, n in SHAPES])
 
         def measure() -> None:
@@ -128,9 +128,8 @@ def shares(steps: list[float], rates: list[list[float]]) -> tuple[float, ...]:
 
 def train(line: str, precision: str, *more: object) -> tuple[list[float], list[list[float]]]:
     """Each step's FLOP/s, and the products' around them. `line` is a script with its flags."""
-    framework = "jax" if line.startswith("train_tpu_jax.py") else "torch"
     line += f" {harness.QUIET} --device cpu --peak_tflops 1 --precision {precision}"
-    run = harness.train(f"bench/limit.py train {framework} {precision} {line}", *more)
+    run = harness.train(f"bench/limit.py train {precision} {line}", *more)
     rates = [list(map(float, said.split()[1:])) for said in run.said.splitlines() if said.startswith(MARK)]
     return [1e12 * row["mfu"] for row in run.rows], rates
 
