@@ -1042,21 +1042,36 @@ def shift(x: Tensor, pos: Tensor, by: int = 1) -> Tensor:
     return x.roll(by, 1).masked_fill((pos < by).view(*pos.shape, *[1] * (x.ndim - 2)), 0) if by else x
 
 
-@opaque
-def laid_out(x: Tensor) -> list[Tensor]:
-    return [x.clone(memory_format=torch.contiguous_format)]
+def laid_out(x: Tensor) -> Tensor:
+    """A contiguous x that compiled code must hold in memory. The compiler drops a plain `.contiguous()`."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    x = x.contiguous()
+    return force_stride_order(x, x.stride())
 
 
 class Contiguous(torch.autograd.Function):
-    """A copy that the compiler must make. It drops `.contiguous()`, and would gather the taps again for each token."""
+    """x, `laid_out`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        return laid_out(x)[0]
+        return laid_out(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return grad
+
+
+class StoredGradient(torch.autograd.Function):
+    """x, whose gradient is `laid_out`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return laid_out(grad)
 
 
 class DepthwiseConv(torch.autograd.Function):
@@ -1098,9 +1113,9 @@ class Conv(nn.Module):
             past, weight = past.unflatten(2, (-1, group)), self.weight.unflatten(0, (-1, group))
             y = torch.einsum("btgik,goik->btgo", past, weight).flatten(2)
         elif torch.compiler.is_compiling():
-            newest_first = Contiguous.apply(self.weight[:, 0].T.flip(0))
+            newest_first = Contiguous.apply(self.weight[:, 0].T.flip(0))  # else gathered again for each token
             now, *past_terms = (with_gain(shift(flat, ctx.pos, by), newest_first[by]) for by in range(taps))
-            y = sum(past_terms, now)
+            y = wide(StoredGradient.apply(sum(past_terms, now).to(x.dtype)))  # else larger terms are stored, in fp32
         else:
             newest_first = self.weight[:, 0].T.flip(0).contiguous()
             y = DepthwiseConv.apply(wide(flat), newest_first, ctx.pos if ctx.segmented else None)
@@ -1145,7 +1160,7 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     """Turn channel j against channel j + K/2 by angles[..., j]. Pairs past the last angle stay."""
     cos, sin = (angles.cos(), angles.sin()) if angles.requires_grad else cos_and_sin(angles)
     n = angles.size(-1)
-    a, a_rest, b, b_rest = wide(x).split([n, x.size(-1) // 2 - n] * 2, -1)
+    a, a_rest, b, b_rest = map(wide, x.split([n, x.size(-1) // 2 - n] * 2, -1))
     return torch.cat([(a * cos).addcmul_(b, -sin), a_rest, (b * cos).addcmul_(a, sin), b_rest], -1)
 
 
@@ -1797,7 +1812,8 @@ class Attention(Mixer):
     def turn(self, x: Tensor, ctx: Context) -> Tensor:
         if not self.rope:
             return x
-        return rotate(x, (ctx.pos if ctx.segmented else ctx.pos[:1])[:, :, None, None] * self.frequencies)
+        angles = (ctx.pos if ctx.segmented else ctx.pos[:1])[:, :, None, None] * self.frequencies
+        return rotate(narrow(x), angles)  # x's gradient is stored on its way to the norm, and so in that precision
 
     def queries_keys_values(self, u: Tensor, ctx: Context) -> tuple[Tensor, Tensor, Tensor]:
         if self.projection == "reused":
@@ -1833,7 +1849,7 @@ class Attention(Mixer):
             own = repeat_heads(F.normalize(wide(v), dim=-1), q.size(2))
             out = out - (out * own).sum(-1, keepdim=True) * own
         if self.differential:
-            signal, noise = wide(out).unflatten(2, self.layout).split([self.layout[1] - 1, 1], 3)
+            signal, noise = map(wide, out.unflatten(2, self.layout).split([self.layout[1] - 1, 1], 3))
             if self.differential == 1:
                 a1, b1, a2, b2 = self.lambdas
                 weight = (a1 * b1).sum().exp() - (a2 * b2).sum().exp() + self.lambda_init
@@ -2127,7 +2143,7 @@ class MixerLayer(nn.Module):
         self.out = Linear(cfg, widths[0], cfg.d_model, output=True)
 
     def forward(self, u: Tensor, ctx: Context) -> Tensor:
-        y = self.added(len(self.parts), u, ctx)
+        y = self.added(len(self.parts), narrow(u), ctx)  # else autocast keeps a copy for each projection
         return self.out(y * self.factor if len(self.parts) > 1 else y)
 
     def added(self, count: int, u: Tensor, ctx: Context) -> Tensor:

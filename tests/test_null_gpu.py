@@ -84,3 +84,10 @@ def test_the_compiled_loss_keeps_the_logits_and_their_gradient_in_bf16(line, tmp
     _, figures = rehearse(line, *harness.random_tokens(tmp_path, 50257, 1 << 16, 1024), "--compile")
     logits_gb = 8192 * 50257 * 2 / 1e9
     assert 3 * logits_gb < figures["traffic"] < 6.5 * logits_gb  # a gradient in fp32 would add twice their size or more
+
+
+@on_the_null_gpu
+def test_a_compiled_dragon_block_passes_its_mixers_gradients_on_in_bf16():
+    sizes = "--d_model 512 --head_dim 128 --sequence_length 1024 --batch_size 32"
+    _, figures = rehearse(f"train_dragon.py --preset smoke --layers_config d {sizes} --compile")
+    assert 8 < figures["traffic"] < 11.5  # 13.1 if the compiler chooses what to store, around convolutions and RoPE

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch._dynamo
 import torch.nn.functional as F
-from dragon_support import assert_same, tiny, tokens
+from dragon_support import assert_same, gap, tiny, tokens
 from test_dragon_properties import EXTRAS, VARIANTS
 
 import train_dragon as dragon
@@ -37,6 +37,27 @@ def test_the_forward_pass_compiles_without_a_graph_break(flags):
     ids[0, 5] = 1
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     assert_same(compiled(ids, ids)[0], model(ids, ids)[0], model.parameters(), 1e-7)
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [pytest.param(torch.float32, 1e-4, marks=pytest.mark.slow), (torch.bfloat16, 0.1)]
+)
+def test_inductors_code_for_a_mixer_has_the_gradients_of_fp64(precision, tolerance):
+    """Only Inductor acts on `laid_out`, and only bf16 on what is narrowed."""
+    flags = "--layers_config d --intra_doc_masking"
+    ours, exact, ids = tiny(flags, torch.float32), tiny(flags), tokens(2, 16)
+    ids[0, 5] = 1
+    u, probe = torch.randn(2, 2, 16, 16)
+    torch._dynamo.reset()
+    ours.blocks[0].mixer.compile(fullgraph=True)
+    found = []
+    for model, x in ((ours, u.requires_grad_()), (exact, u.double())):
+        mixer = model.blocks[0].mixer
+        with torch.autocast("cpu", enabled=model is ours and precision == torch.bfloat16):
+            out = mixer(x, model.context(ids))
+        found.append([out, *torch.autograd.grad((out * probe).sum(), [x, *mixer.parameters()])])
+    assert found[0][0].dtype == precision
+    assert all(gap(*pair) < tolerance for pair in zip(*found, strict=True))
 
 
 @dragon.eager
