@@ -1,8 +1,8 @@
 """Lets a compiled graph call a function as it is, with no graph break."""
 
 import hashlib
+import itertools
 import linecache
-from collections import Counter
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 Kernel = Callable[..., list[Tensor]]
-DEFINED: Counter[str] = Counter()
 
 
 def opaque(function: Kernel) -> Kernel:
@@ -20,10 +19,11 @@ def opaque(function: Kernel) -> Kernel:
     """
     # Two scripts in one process may use one name, and the compiler's cache knows an operator by its name alone.
     version = hashlib.sha256("".join(linecache.getlines(function.__code__.co_filename)).encode()).hexdigest()[:8]
-    name = f"trainsheet::{function.__name__}_{version}"
-    # A script may also be loaded twice. Given a name again, torch frees the first operator while it is still in use.
-    DEFINED[name] += 1
-    operator = torch.library.custom_op(f"{name}_{DEFINED[name]}", function, mutates_args=())
+    # Given a name again, torch frees the first operator while it is still in use. A script may be loaded twice, and a
+    # loaded run brings its own copy of this module, so only torch knows which names are taken.
+    names = (f"{function.__name__}_{version}_{number}" for number in itertools.count())
+    name = next(name for name in names if not hasattr(torch.ops.trainsheet, name))
+    operator = torch.library.custom_op(f"trainsheet::{name}", function, mutates_args=())
     operator.register_fake(function)
 
     @wraps(function)

@@ -2,6 +2,8 @@ import torch
 from torch import Tensor
 
 from common.opaque import opaque
+from support import ROOT
+from tools._source import import_script
 
 
 def scaler(factor):
@@ -15,5 +17,27 @@ def scaler(factor):
 def test_a_function_defined_again_leaves_the_first_one_working():
     """As when one process both imports a script and runs it."""
     double, triple = scaler(2), scaler(3)
+    both = torch.compile(lambda x: double(x) + triple(x), backend="aot_eager", fullgraph=True)
+    assert [part.tolist() for part in both(torch.ones(2))] == [[2, 2], [3, 3]]
+
+
+SCRIPT = """
+from torch import Tensor
+from common.opaque import opaque
+from common.settings import FACTOR
+
+@opaque
+def times(x: Tensor) -> list[Tensor]:
+    return [x * FACTOR]
+"""
+
+
+def test_each_copy_of_common_leaves_the_others_operators_working(tmp_path):
+    """A run that is loaded brings its own `common`, and its script may be the very one that is being compiled."""
+    files = {"script.py": SCRIPT, "common/opaque.py": (ROOT / "common/opaque.py").read_text()}
+    double, triple = (
+        import_script(files | {"common/settings.py": f"FACTOR = {factor}"}, "script.py", tmp_path).times
+        for factor in (2, 3)
+    )
     both = torch.compile(lambda x: double(x) + triple(x), backend="aot_eager", fullgraph=True)
     assert [part.tolist() for part in both(torch.ones(2))] == [[2, 2], [3, 3]]
