@@ -29,7 +29,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from common import flags
-from common.console import Diverged, UserError, launch, reason, say, warn
+from common.console import Diverged, UserError, begin_log, launch, reason, say, warn
 
 # ---- Config and presets ----
 
@@ -1025,6 +1025,7 @@ def identify(c: Config, data: Data, weights: str) -> dict[str, Any]:
 
 def main(config: Config) -> Path | None:
     """Train, and return the run folder."""
+    begin_log()
     c = resolve(config)
     if not c.typed("preset"):
         say(f"preset: {c.preset}, as there is {'no' if c.preset == 'cpu' else 'a'} CUDA device (--preset changes it)")

@@ -37,7 +37,7 @@ from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from common.console import UserError, launch, say, warn
+from common.console import UserError, begin_log, launch, say, warn
 from common.coord_check import CoordCheck, CoordCheckFlags
 from common.flags import parse
 from data.flags import TextFlags
@@ -3506,6 +3506,7 @@ def accumulate(
 
 def main(cfg: Config) -> Path | None:
     """Train, and return the run folder."""
+    begin_log()
     cfg = replace(cfg)
     corpus = settle(cfg)
     model = Dragon(cfg)

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from common import flags
-from common.console import UserError, launch, say, warn
+from common.console import UserError, begin_log, launch, say, warn
 from common.coord_check import CoordCheck, CoordCheckFlags
 from common.nodes import NodeFlags
 from data.flags import TextFlags
@@ -1297,6 +1297,7 @@ def load_data(config: Config, source: Weights | None, data: Corpus | None = None
 
 def main(config: Config) -> Path | None:
     """Train, and return the run folder."""
+    begin_log()
     Machine.check_ranks(config.num_gpus, "--num_gpus")
     (config := replace(config)).check_node_flags()
     source = starting_weights(config)

@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from common import flags
-from common.console import UserError, launch, say, warn
+from common.console import UserError, begin_log, launch, say, warn
 
 # ---- Config and presets ----
 
@@ -1134,6 +1134,7 @@ def check_out_dir(config: Config, identity: dict[str, Any]) -> None:
 
 def main(config: Config) -> Path | None:
     """Train, and return the run folder."""
+    begin_log()
     config = resolve(config)
     replace(config, steps=sys.maxsize if config.steps is None else config.steps).check_run_flags()
     if not config.typed("preset"):

@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from common import flags
-from common.console import Diverged, UserError, launch, say
+from common.console import Diverged, UserError, begin_log, launch, say
 from data.flags import TextFlags
 
 # ---- Config and presets ----
@@ -921,6 +921,7 @@ def prepare_step(config: Config, pod: Pod) -> tuple[Program, Any]:
 
 def main(config: Config) -> Path | None:
     """Train, and return the run folder."""
+    begin_log()
     c = resolve(config)
     if not c.typed("preset"):
         say(f"preset: {c.preset}, for {'a CPU' if c.preset == 'cpu' else 'a TPU'} (--preset changes it)")

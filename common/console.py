@@ -70,8 +70,13 @@ def is_speaker() -> bool:
     return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
+def begin_log() -> None:
+    """What an earlier call in this process said, such as a dry run, is no part of the next run's log."""
+    _backlog.clear()
+
+
 def log_to(path: Path | None) -> None:
-    """From here on, copy all that is said to `path`, beginning with what was said so far."""
+    """From here on, copy all that is said to `path`, beginning with what was said since `begin_log`."""
     global _log
     _log, earlier = path, _backlog.copy()
     _backlog.clear()

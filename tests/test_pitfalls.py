@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from common.console import UserError
+from common.console import UserError, say
 from common.flags import parse
 from common.shards import llmc_header
 from data import prepare
@@ -199,6 +199,15 @@ def test_a_code_page_is_reported_with_file_and_offset_and_read_once_it_is_named(
 @pytest.mark.parametrize("script", TINY)
 def test_text_that_the_terminal_cannot_show_ends_no_run_and_is_whole_in_the_log(whole, script):
     assert "їжак_train" in log(whole(script)) and log(whole(script)).splitlines()[-1].startswith("done: step 8/8")
+
+
+@pytest.mark.parametrize("script", TINY)
+def test_a_log_has_no_line_of_an_earlier_call_in_the_process(whole, data, tmp_path, script):
+    """As in a notebook, where a dry run, a refused run or a tool comes first."""
+    run = cut_back(whole(script), tmp_path)
+    say("done: something else")
+    text = log(go(script, data, run))
+    assert "something else" not in text and text.count("\nflags: ") == 2
 
 
 def test_no_model_is_loaded_so_that_it_would_fetch_kernels_from_the_hub():
