@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NoReturn, TextIO
 
@@ -73,6 +74,7 @@ def is_speaker() -> bool:
 def begin_log() -> None:
     """What an earlier call in this process said, such as a dry run, is no part of the next run's log."""
     _backlog.clear()
+    say_once.cache_clear()
 
 
 def log_to(path: Path | None) -> None:
@@ -114,6 +116,12 @@ def say(text: str, *, stderr: bool = False) -> None:
             if not _write_around_bars(text + "\n", stream):
                 print(text + "\n", end="", file=stream)
             stream.flush()
+
+
+@lru_cache(maxsize=1 << 16)
+def say_once(text: str) -> None:
+    """Once for each run."""
+    say(text)
 
 
 def warn(text: str) -> None:

@@ -1,7 +1,6 @@
 """One input file, local or remote: its bytes, decompressed, and its text, decoded."""
 
 import codecs
-import functools
 import io
 import re
 import shutil
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from common.console import Stop, UserError, reason, say
+from common.console import Stop, UserError, reason, say, say_once
 from common.files import cache_dir, digest, lock, read_json, replacing, write_json
 
 CHUNK = 1 << 18
@@ -32,10 +31,9 @@ MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it goes first
 }
 
 
-@functools.lru_cache(maxsize=1 << 16)
 def remark(text: str) -> None:
     """Say how a file is read; once, however often it is opened."""
-    say(f"data: {text}")
+    say_once(f"data: {text}")
 
 
 def is_url(name: str) -> bool:

@@ -210,6 +210,14 @@ def test_a_log_has_no_line_of_an_earlier_call_in_the_process(whole, data, tmp_pa
     assert "something else" not in text and text.count("\nflags: ") == 2
 
 
+def test_a_run_after_its_dry_run_says_again_how_a_file_is_read(data, tmp_path, monkeypatch):
+    clips = shutil.copytree(data[ASR].parent, tmp_path / "clips")
+    (listing := clips / data[ASR].name).write_text(data[ASR].read_text("utf-8"), "utf-16-le")
+    train(ASR, listing, tmp_path / "run", "--dry_run")
+    monkeypatch.setenv("TRAINSHEET_CACHE", str(tmp_path / "cache"))  # so that the file is read again
+    assert log(train(ASR, listing, tmp_path / "run", "--stop_at 1")).count("it has no byte-order mark") == 1
+
+
 def test_no_model_is_loaded_so_that_it_would_fetch_kernels_from_the_hub():
     """transformers does that by default once the model is on a GPU, which a CPU cannot show."""
     loaders = {}
