@@ -342,21 +342,42 @@ def cpu_einsum(pattern: str, x: Array, weight: Array) -> Array:
     return jnp.einsum(f"{outer}{right[len(inner) :]}->{out}", y)
 
 
-softmax = jax.custom_jvp(lambda scores: jax.nn.softmax(scores))  # its derivative needs only its result
-softmax.defjvps(lambda change, p, _: p * (change - (p * change).sum(-1, keepdims=True)))
-
-
-def cpu_attention(q: Array, k: Array, v: Array, segments: Array) -> Array:
-    """`dense_attention` for one block of queries after another, each with only the keys before it."""
-    (B, H, T, h), K, out = q.shape, k.shape[1], []
-    visible = jnp.tri(T, dtype=bool) & (segments[:, :, None] == segments[:, None, :])
+def cpu_attention_forward(q: Array, k: Array, v: Array, segments: Array) -> tuple[Array, Any]:
+    """`dense_attention` for one block of queries after another, each with only the keys before it. As in flash
+    attention, the softmax's total divides the result, which is smaller than the weights.
+    """
+    (B, H, T, h), K, keys, out, blocks = q.shape, k.shape[1], transposed(k), [], []
+    hidden = jnp.where(jnp.tri(T, dtype=bool) & (segments[:, :, None] == segments[:, None, :]), 0, -jnp.inf)
     starts = list(range(0, T, max(128, T // 4)))
-    for t, queries in zip(starts, jnp.split(q, starts[1:], 2), strict=True):
-        end = t + queries.shape[2]
-        scores = cpu_dot(queries.reshape(B, K, -1, h), transposed(k[:, :, :end]))  # a group's heads are further rows
-        mask = jnp.tile(jnp.where(visible[:, None, t:end, :end], 0, -jnp.inf), (H // K, 1))
-        out.append(cpu_dot(softmax(scores + mask).astype(v.dtype), v[:, :, :end]).reshape(queries.shape))
-    return jnp.concatenate(out, 2).astype(v.dtype)
+    for start, end in zip(starts, [*starts[1:], T], strict=True):
+        queries = q[:, :, start:end].reshape(B, K, -1, h)  # a group's heads are further rows
+        scores = cpu_dot(queries, keys[..., :end]) + jnp.tile(hidden[:, None, start:end, :end], (H // K, 1))
+        weights = by_rows(jnp.exp(scores - scores.max(-1, keepdims=True)).astype(v.dtype))
+        total = by_rows(weights.sum(-1, jnp.float32, keepdims=True))
+        y = by_rows(cpu_dot(weights, v[:, :, :end])) / total
+        out.append(y.reshape(B, H, -1, h).astype(v.dtype))
+        blocks.append((queries, weights, total, y))
+    return jnp.concatenate(out, 2), (k, v, blocks)
+
+
+def cpu_attention_backward(saved: Any, grad: Array) -> tuple[Array, Array, Array, None]:
+    k, v, blocks = saved
+    (B, H, T, h), values, start, d_q = grad.shape, transposed(v), 0, []
+    d_k = d_v = jnp.zeros(values.shape)  # transposed, (B, K, h, T)
+    for queries, weights, total, y in blocks:
+        end = weights.shape[-1]
+        d_y = by_rows((grad[:, :, start:end].reshape(y.shape) / total).astype(v.dtype))
+        shared = by_rows((d_y * y).sum(-1, keepdims=True))  # it and `total` sum rounded values, so the rounding cancels
+        d_scores = by_rows((weights * (by_rows(cpu_dot(d_y, values[..., :end])) - shared)).astype(v.dtype))
+        d_q.append(cpu_dot(d_scores, k[:, :, :end]).reshape(B, H, -1, h).astype(v.dtype))
+        later_keys, start = [(0, 0)] * 3 + [(0, T - end)], end
+        d_k += jnp.pad(cpu_dot(transposed(queries), d_scores), later_keys)
+        d_v += jnp.pad(cpu_dot(transposed(d_y), weights), later_keys)
+    return jnp.concatenate(d_q, 2), by_rows(d_k).mT.astype(k.dtype), by_rows(d_v).mT.astype(v.dtype), None
+
+
+cpu_attention = jax.custom_vjp(lambda *inputs: cpu_attention_forward(*inputs)[0])
+cpu_attention.defvjp(cpu_attention_forward, cpu_attention_backward)
 
 
 class CausalBlocks(splash.CausalMask):
@@ -424,13 +445,31 @@ def matrix(rngs: nnx.Rngs, shape: tuple[int, ...], *split: Any) -> nnx.Param:
     return nnx.Param(0.02 * jax.random.normal(rngs.params(), shape), split=split)
 
 
+def rms_norm(x: Array, gain: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+    """The result, and what `cpu_norm_backward` needs."""
+    wide = x.astype(jnp.float32)
+    scale = jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-5)
+    return (wide * scale * gain).astype(x.dtype), (x, gain, scale)
+
+
+def cpu_norm_backward(saved: tuple[Array, Array, Array], grad: Array) -> tuple[Array, Array]:
+    """Both sums are products with a vector. For its own, XLA would store a copy of the gains for every position."""
+    x, gain, scale = saved
+    terms = by_rows(grad.astype(jnp.float32) * x).reshape(-1, len(gain))
+    along_x = (terms @ gain).reshape(scale.shape) * scale**2 / len(gain)
+    return (scale * (grad * gain - x * along_x)).astype(x.dtype), scale.reshape(-1) @ terms
+
+
+cpu_norm = jax.custom_vjp(lambda x, gain: rms_norm(x, gain)[0])
+cpu_norm.defvjp(rms_norm, cpu_norm_backward)
+
+
 class Norm(nnx.Module):
     def __init__(self, d: int) -> None:
         self.gain = nnx.Param(jnp.ones(d))
 
-    def __call__(self, x: Array) -> Array:
-        wide = x.astype(jnp.float32)
-        return (self.gain[...] * wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-5)).astype(x.dtype)
+    def __call__(self, x: Array, on: Layout = Layout()) -> Array:
+        return cpu_norm(x, self.gain[...]) if on.one_cpu else rms_norm(x, self.gain[...])[0]
 
 
 def rope_turns(T: int, h: int, scale: float, as_constants: bool = False) -> tuple[Array, Array]:
@@ -460,13 +499,13 @@ class Block(nnx.Module):
         self.down = matrix(rngs, (F, d), "tensor", WIDTH)
 
     def __call__(self, x: Array, segments: Array, turns: tuple[Array, Array], on: Layout) -> Array:
-        y = on.split(self.attention_norm(x), ROWS, "sequence", None)
+        y = on.split(self.attention_norm(x, on), ROWS, "sequence", None)
         q, k, v = (on.split(on.matmul("btd,dnh->bnth", y, w), *QUERIES) for w in (self.wq, self.wk, self.wv))
         q, k = (rope(q, *turns) / math.sqrt(q.shape[-1])).astype(x.dtype), rope(k, *turns).astype(x.dtype)
         y = on.split(on.attention(q, on.split(k, *KEYS), on.split(v, *KEYS), segments), *QUERIES)  # (B, H, T, h)
         x = on.split(x + on.matmul("bnth,nhd->btd", y, self.wo), *RESIDUAL)
 
-        y = on.split(self.mlp_norm(x), ROWS, "sequence", None)
+        y = on.split(self.mlp_norm(x, on), ROWS, "sequence", None)
         gate, up = (on.split(on.matmul("btd,df->btf", y, w), *RESIDUAL) for w in (self.gate, self.up))
         return on.split(x + on.matmul("btf,fd->btd", jax.nn.silu(gate) * up, self.down), *RESIDUAL)
 
@@ -498,7 +537,7 @@ class Llama(nnx.Module):
         for stack in filter(None, (self.blocks, self.reasoning)):
             unroll = on.one_cpu and not on.remat and stack.wq.shape[0] <= 8  # a loop copies what the backward needs
             x = nnx.scan(body, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry, unroll=unroll)(x, stack)
-        return self.norm(x)
+        return self.norm(x, on)
 
     def logits(self, x: Array, on: Layout) -> Array:
         logits = on.matmul("...d,dv->...v", x, self.head, preferred_element_type=jnp.float32)

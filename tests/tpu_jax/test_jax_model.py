@@ -14,11 +14,12 @@ import torch
 import transformers
 from flax import nnx
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from torch.nn import functional
 
 import train_tpu_jax as script
 from common.batches import IGNORE
 from common.jax_checkpoints import by_name
-from common.jax_devices import Chips, Pod
+from common.jax_devices import Chips, Pod, hasty_options
 from common.jax_feed import Batch, Markers
 from train_tpu_jax import Config, Layout, Plan, Program, resolve
 
@@ -147,6 +148,46 @@ def test_large_cpu_products_match_numpy_both_ways(batch, m, k, n, dtype, toleran
     assert_close(found, [2 * a @ b, 2 * probe @ b.mT, 2 * a.mT @ probe], tolerance)
 
 
+def errors_both_ways(ours, oracle, inputs, probe, options=None):
+    """Of the result and of each gradient, relative to the norm of torch's in fp64."""
+
+    def both_ways(inputs, probe):
+        out, backward = jax.vjp(ours, *inputs)
+        return out, *backward(probe)
+
+    found = jax.jit(both_ways, compiler_options=options)(inputs, probe)
+    *leaves, probe = (torch.tensor(x.astype(np.float64), requires_grad=True) for x in (*inputs, probe))
+    out = oracle(*leaves)
+    wanted = [x.numpy() for x in (out.detach(), *torch.autograd.grad(out, leaves, probe))]
+    return [np.linalg.norm(np.float64(a) - b) / np.linalg.norm(b) for a, b in zip(found, wanted, strict=True)]
+
+
+@pytest.mark.parametrize("hasty", [False, True])
+@pytest.mark.parametrize("dtype, tolerance", [(jnp.float32, 1e-4), (jnp.bfloat16, 3e-2)])
+@pytest.mark.parametrize("T, K, sharpness", [(40, 4, 2.0), (257, 1, 0.2), (700, 2, 2.0)])
+def test_cpu_attention_matches_torch_when_keys_and_values_share_an_offset(T, K, sharpness, dtype, tolerance, hasty):
+    """The offsets cancel in the scores' gradient only if both of its terms are made of the same rounded values."""
+    B, H, h, draw, segments = 2, 4, 32, np.random.default_rng(0), random_batch(2, T).segments
+    q, probe = (size * draw.standard_normal((B, H, T, h)) for size in (sharpness, 1))
+    k, v = (draw.standard_normal((B, K, T, h)) + 8 * draw.standard_normal(h) for _ in range(2))
+    mask = torch.tensor(np.tri(T, dtype=bool) & (segments[:, :, None] == segments[:, None, :]))[:, None]
+    oracle = functools.partial(functional.scaled_dot_product_attention, attn_mask=mask, scale=1.0, enable_gqa=True)
+    *inputs, probe = (x.astype(dtype) for x in (q, k, v, probe))
+    options = hasty_options() if hasty else None
+    errors = errors_both_ways(lambda *x: script.cpu_attention(*x, segments), oracle, inputs, probe, options)
+    assert np.max(errors) < tolerance
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(jnp.float32, 1e-5), (jnp.bfloat16, 4e-3)])
+@pytest.mark.parametrize("size", [1e-3, 100.0])
+def test_the_cpu_norm_matches_torch_both_ways(size, dtype, tolerance):
+    draw = np.random.default_rng(0)
+    x, probe = (draw.normal(mean, spread, (8, 512, 96)).astype(dtype) for mean, spread in ((size, size), (0.5, 1)))
+    inputs = [x, draw.normal(1, 0.5, 96).astype(np.float32)]
+    errors = errors_both_ways(script.cpu_norm, lambda x, gain: torch.rms_norm(x, (96,), gain, 1e-5), inputs, probe)
+    assert np.max(errors) < tolerance
+
+
 def test_the_step_never_holds_all_the_logits():
     c = resolve(Config(preset="smoke", vocab_size=32000, max_seq_length=512))
     ours = program(c)
@@ -249,6 +290,7 @@ def test_no_product_on_a_cpu_reads_a_transposed_side():
     """XLA runs such a product slowly, and in fp32 whatever its inputs."""
     text = program(SMALL).compile_step().result().as_text()
     products = re.findall(r"\[([\d,]+)\]\S* dot\(.*lhs_contracting_dims=\{(\d)\}.*rhs_contracting_dims=\{(\d)\}", text)
+    products = [found for found in products if not re.fullmatch(r"1,\d+", found[0])]  # a vector reads alike both ways
     summed = {(int(left) - shape.count(","), int(right) - shape.count(",")) for shape, left, right in products}
     assert len(products) > 30 and summed == {(0, -1)}  # the left's last axis, and the right's last but one
 
