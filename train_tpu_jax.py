@@ -486,6 +486,12 @@ def rope(x: Array, cos: Array, sin: Array) -> Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
 
+@jax.checkpoint
+def cpu_swiglu(gate: Array, up: Array) -> Array:
+    """In fp32 throughout, and worked out again for the gradient: cheaper than rounding and storing each part."""
+    return (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(up.dtype)
+
+
 class Block(nnx.Module):
     def __init__(self, c: Config, F: int, rngs: nnx.Rngs) -> None:
         d, H, K = c.hidden_size, c.num_attention_heads, c.num_key_value_heads
@@ -507,7 +513,8 @@ class Block(nnx.Module):
 
         y = on.split(self.mlp_norm(x, on), ROWS, "sequence", None)
         gate, up = (on.split(on.matmul("btd,df->btf", y, w), *RESIDUAL) for w in (self.gate, self.up))
-        return on.split(x + on.matmul("btf,fd->btd", jax.nn.silu(gate) * up, self.down), *RESIDUAL)
+        y = cpu_swiglu(gate, up) if on.one_cpu else jax.nn.silu(gate) * up
+        return on.split(x + on.matmul("btf,fd->btd", y, self.down), *RESIDUAL)
 
 
 def stacked_blocks(c: Config, count: int, F: int, rngs: nnx.Rngs) -> Block:
