@@ -370,9 +370,10 @@ def cpu_attention_backward(saved: Any, grad: Array) -> tuple[Array, Array, Array
         shared = by_rows((d_y * y).sum(-1, keepdims=True))  # it and `total` sum rounded values, so the rounding cancels
         d_scores = by_rows((weights * (by_rows(cpu_dot(d_y, values[..., :end])) - shared)).astype(v.dtype))
         d_q.append(cpu_dot(d_scores, k[:, :, :end]).reshape(B, H, -1, h).astype(v.dtype))
-        later_keys, start = [(0, 0)] * 3 + [(0, T - end)], end
+        later_keys = [(0, 0)] * 3 + [(0, T - end)]
         d_k += jnp.pad(cpu_dot(transposed(queries), d_scores), later_keys)
         d_v += jnp.pad(cpu_dot(transposed(d_y), weights), later_keys)
+        start = end
     return jnp.concatenate(d_q, 2), by_rows(d_k).mT.astype(k.dtype), by_rows(d_v).mT.astype(v.dtype), None
 
 
@@ -446,7 +447,7 @@ def matrix(rngs: nnx.Rngs, shape: tuple[int, ...], *split: Any) -> nnx.Param:
 
 
 def rms_norm(x: Array, gain: Array) -> tuple[Array, tuple[Array, Array, Array]]:
-    """The result, and what `cpu_norm_backward` needs."""
+    """The result, and what `cpu_norm_backward` needs. That is its derivative on one CPU: change the two together."""
     wide = x.astype(jnp.float32)
     scale = jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-5)
     return (wide * scale * gain).astype(x.dtype), (x, gain, scale)
