@@ -1173,6 +1173,7 @@ def train(
                     for group in optimizer.param_groups:
                         group["lr"] = lr * group["lr_mult"]
                     optimizer.step()
+                del grads  # else they outlive zero_grad, and the next step holds two sets
             machine.synchronize()
         run.notes["cursor"] = epoch, position = plan[-1].next
         recent.update(sums)

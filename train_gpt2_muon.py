@@ -1387,6 +1387,7 @@ def train(config: Config, machine: Machine, run: Run, model: LanguageModel, data
             grads = [p.grad for p in params if p.grad is not None]
             grad_norm = total_norm(grads) / guard.factor
             clip(grads, grad_norm, config.grad_clip, guard.factor)
+            del grads  # else they outlive zero_grad, and the next step holds two sets
             apply_schedule(optimizers, config, step - 1)
             if guard.admits(loss, grad_norm):
                 for optimizer in optimizers:

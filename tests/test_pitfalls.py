@@ -8,15 +8,18 @@ import re
 import runpy
 import shlex
 import shutil
+import weakref
 from contextlib import redirect_stdout
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import soundfile
+import torch
 
 from common.console import UserError, say
 from common.flags import parse
+from common.run import Run
 from common.shards import llmc_header
 from data import prepare
 from support import ROOT, curve, launch, prose, rows
@@ -129,8 +132,6 @@ def test_a_jax_run_of_eight_devices_resumes_on_one(whole, data, tmp_path, monkey
 @pytest.mark.parametrize("script", TORCH)
 def test_compiled_and_plain_runs_resume_each_other(whole, data, tmp_path, script):
     """With torch.compile's wrappers, which are what changes the names, but without the time that tracing takes."""
-    import torch
-
     with torch.compiler.set_stance("force_eager"), patch("common.devices.missing_compiler", return_value=None):
         run = go(script, data, cut_back(whole(script), tmp_path), "--compile --stop_at 6")
     assert "compile: on" in log(run) and "after step 6" in log(go(script, data, run))
@@ -250,3 +251,22 @@ def test_two_machines_of_one_rank_each_share_the_global_batch(whole, data, tmp_p
         assert curve(tmp_path / script) == pytest.approx(curve(whole(script)), abs=1e-4)
     assert re.search(r"refused: --total_batch 272 is not a multiple of 32 .*try 256 or 288", said)
     assert re.search(r"refused: .* 17 is not a multiple of 2 .*try 16 or 18", said)
+
+
+@pytest.mark.parametrize("script", TORCH)
+def test_a_step_holds_no_gradient_of_an_earlier_one(script, data, tmp_path, monkeypatch):
+    gradients, kept, steps, backward = [], [], Run.steps, torch.Tensor.backward
+
+    def watched(run):
+        def counted(loss):
+            kept.append(sum(step < run.step and storage() is not None for step, storage in gradients))
+            backward(loss)
+            filled = (p.grad for p in run.state.model.parameters() if p.grad is not None)
+            gradients.extend((run.step, weakref.ref(grad.untyped_storage())) for grad in filled)
+
+        monkeypatch.setattr(torch.Tensor, "backward", counted)
+        return steps(run)
+
+    monkeypatch.setattr(Run, "steps", watched)
+    train(script, data[script], tmp_path, "--steps 3")
+    assert {step for step, _ in gradients} == {1, 2, 3} and not any(kept)
