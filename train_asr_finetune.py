@@ -1090,6 +1090,7 @@ def train(
     if machine.size > 1 or compiled:  # DDP regroups its sums after its first pass, which must not be a real step's
         kinds = [(1,), (1.01,), (1, 1), (1, 0.5)]  # one clip or several, with padding or none: each is compiled apart
         backward(parallel, [filler(model.ears, *lengths) for lengths in kinds if compiled], 0.0, machine)
+        optimizer.zero_grad()
     machine.seed_ranks_apart()
     run.resume(TorchState(machine, model.net, [optimizer], {"loss_scale": scale.state}))
 
@@ -1160,7 +1161,6 @@ def train(
                 batches, sums = fetch(plan)
             lr, factor, row = learning_rate(c, step - 1), scale.factor, dict[str, Any]()
             if sums["tokens"]:  # else all its clips have failed
-                optimizer.zero_grad()
                 totals = backward(parallel, batches, factor * machine.size / sums["tokens"], machine)
                 nll, sums["unaligned"] = machine.sum(totals).tolist()
                 loss = nll / sums["tokens"]
@@ -1173,7 +1173,8 @@ def train(
                     for group in optimizer.param_groups:
                         group["lr"] = lr * group["lr_mult"]
                     optimizer.step()
-                del grads  # else they outlive zero_grad, and the next step holds two sets
+                optimizer.zero_grad()
+                del grads  # the list would keep them in memory through the next step
             machine.synchronize()
         run.notes["cursor"] = epoch, position = plan[-1].next
         recent.update(sums)

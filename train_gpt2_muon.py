@@ -1353,8 +1353,7 @@ def train(config: Config, machine: Machine, run: Run, model: LanguageModel, data
     params = list(model.parameters())
 
     def backward(rows: np.ndarray) -> Tensor:
-        """Leave the gradient of the global batch's mean loss in `.grad`. Returns this rank's part of that loss."""
-        model.zero_grad()
+        """Add the gradient of the global batch's mean loss to `.grad`. Returns this rank's part of that loss."""
         micro_batches = put(rows, machine.device).split(config.device_batch)
         total = torch.zeros((), device=machine.device)
         for i, ids in enumerate(micro_batches, 1):
@@ -1369,6 +1368,7 @@ def train(config: Config, machine: Machine, run: Run, model: LanguageModel, data
     # change the bits of a resumed step.
     if compiled or ddp or machine.device.type == "cuda":
         backward(np.zeros_like(batches[0]))
+        model.zero_grad()
     run.flops_per_token, run.usd_per_hour = model.flops_per_token(), config.instance_price * machine.nodes
     check = start_coord_check(model, batches, machine) if config.coord_check else None
     outer = OuterOptimizer(model, run, config.outer_lr, config.outer_momentum) if isinstance(run, Island) else None
@@ -1387,11 +1387,12 @@ def train(config: Config, machine: Machine, run: Run, model: LanguageModel, data
             grads = [p.grad for p in params if p.grad is not None]
             grad_norm = total_norm(grads) / guard.factor
             clip(grads, grad_norm, config.grad_clip, guard.factor)
-            del grads  # else they outlive zero_grad, and the next step holds two sets
             apply_schedule(optimizers, config, step - 1)
             if guard.admits(loss, grad_norm):
                 for optimizer in optimizers:
                     optimizer.step()
+            model.zero_grad()
+            del grads  # the list would keep them in memory through the next step
             if outer and run.due(config.inner_steps):
                 run.catch_up()
                 outer.step(last=step == config.steps)

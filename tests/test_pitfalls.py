@@ -254,19 +254,24 @@ def test_two_machines_of_one_rank_each_share_the_global_batch(whole, data, tmp_p
 
 
 @pytest.mark.parametrize("script", TORCH)
-def test_a_step_holds_no_gradient_of_an_earlier_one(script, data, tmp_path, monkeypatch):
-    gradients, kept, steps, backward = [], [], Run.steps, torch.Tensor.backward
+def test_a_steps_gradients_are_freed_before_a_save_and_the_next_step(script, data, tmp_path, monkeypatch):
+    gradients, steps, backward = [], Run.steps, torch.Tensor.backward
+
+    def held():
+        return {step for step, storage in gradients if storage() is not None}
 
     def watched(run):
-        def counted(loss):
-            kept.append(sum(step < run.step and storage() is not None for step, storage in gradients))
+        def noted(loss):
+            assert held() <= {run.step}
             backward(loss)
             filled = (p.grad for p in run.state.model.parameters() if p.grad is not None)
             gradients.extend((run.step, weakref.ref(grad.untyped_storage())) for grad in filled)
 
-        monkeypatch.setattr(torch.Tensor, "backward", counted)
-        return steps(run)
+        monkeypatch.setattr(torch.Tensor, "backward", noted)
+        for step in steps(run):
+            yield step
+            assert not held() or script == LORA  # whose adapters are small
 
     monkeypatch.setattr(Run, "steps", watched)
-    train(script, data[script], tmp_path, "--steps 3")
-    assert {step for step, _ in gradients} == {1, 2, 3} and not any(kept)
+    go(script, data, tmp_path, "--steps 3")
+    assert {step for step, _ in gradients} == {1, 2, 3}
