@@ -862,6 +862,20 @@ class GPT2Block(nn.Module):
         return x + self.down(F.gelu(self.up(self.norm2(x)), approximate="tanh"))
 
 
+class Tie(torch.autograd.Function):
+    """A table's rows, and the table itself as the output matrix. Compiled, the rows' gradients are added to that
+    matrix's in place. Autograd would first spread them over a second table of zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(ids)
+        return F.embedding(ids, weight), weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, d_rows: Tensor, d_head: Tensor) -> tuple[Tensor, None]:
+        return d_head.index_put(ctx.saved_tensors, d_rows, accumulate=True), None
+
+
 class GPT2(LanguageModel):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -871,10 +885,12 @@ class GPT2(LanguageModel):
         self.final_norm = nn.LayerNorm(config.n_embd)
 
     def logits(self, ids: Tensor) -> Tensor:
-        x = self.embed(ids) + self.positions.weight[: ids.size(1)]
+        weight = self.embed.weight
+        x, head = Tie.apply(weight, ids) if torch.compiler.is_compiling() else (self.embed(ids), weight)
+        x = x + self.positions.weight[: ids.size(1)]
         for block in self.blocks:
             x = self.apply_block(block, x)
-        return self.project(self.final_norm(x), self.embed.weight)
+        return self.project(self.final_norm(x), head)
 
     def use_fast_paths(self, machine: Machine, compiled: bool) -> None:
         check_attention(self, machine)

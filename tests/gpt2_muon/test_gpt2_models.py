@@ -94,6 +94,16 @@ def test_the_forward_pass_compiles_without_a_graph_break(arch):
     assert_same(compiled(ids, ids), model(ids, ids), list(model.parameters()))
 
 
+@pytest.mark.parametrize("cut", [False, True])
+def test_compiled_the_tied_table_gets_both_of_its_gradients(cut):
+    """With repeated ids, and also where its two uses fall into different graphs."""
+    model, ids = random_model("gpt2", n_layer=1), random_ids(20) % 7
+    if cut:
+        model.final_norm.forward = torch.compiler.disable(model.final_norm.forward)
+    torch._dynamo.reset()
+    assert_same(torch.compile(model, backend="aot_eager")(ids, ids), model(ids, ids), list(model.parameters()))
+
+
 @pytest.mark.parametrize("recomputed", [False, True])
 def test_compiled_around_fla_the_gradients_hold_and_the_head_stays_with_the_loss(recomputed, monkeypatch):
     model, ids, graphs = random_model("fela", n_layer=4), random_ids(20), []
