@@ -93,9 +93,7 @@ class Runs(dict):
             for place, lines in CHANGES.items():
                 code = replaced(code, place, lines + place)
             code = replaced(
-                code,
-                "self.project(self.final_norm(x), self.embed.weight)",
-                "self.out(self.final_norm(x) + self.offset)",
+                code, "self.project(self.final_norm(x), head)", "self.out(self.final_norm(x) + self.offset)"
             )
             (path := self.folder / "my idea.v2.py").write_text(code)
             spec = importlib.util.spec_from_file_location("my_idea", path)
