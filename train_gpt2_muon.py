@@ -1189,10 +1189,14 @@ def sample(model: nn.Module, tokenizer: Tokenizer, prompt: list[int], config: Co
     """Continue the prompt at temperature 0.8, running the plain forward pass again for each token."""
     ids, generator = list(prompt), torch.Generator().manual_seed(config.seed)
     model.eval()
-    for _ in range(config.sample_tokens):
-        with machine.autocast():
-            logits = model(torch.tensor([ids[-config.seq_len :]], device=machine.device))[0, -1, : tokenizer.vocab_size]
-        ids.append(int(torch.multinomial((logits.cpu() / 0.8).softmax(-1), 1, generator=generator)))
+    with machine.autocast():  # around the loop, so that the weights are cast once
+        for _ in range(config.sample_tokens):
+            window = ids[-config.seq_len :]
+            # oneDNN builds and keeps kernels for each length. No token sees the filler that comes after it.
+            filler = [0] * (min(round_up(len(window), 32), config.seq_len) - len(window))
+            logits = model(torch.tensor([window + filler], device=machine.device))[0, len(window) - 1]
+            chances = (logits[: tokenizer.vocab_size].cpu() / 0.8).softmax(-1)
+            ids.append(int(torch.multinomial(chances, 1, generator=generator)))
     model.train()
     return tokenizer.decode([i for i in ids if i < tokenizer.vocab_size])
 

@@ -1,6 +1,7 @@
 import functools
 import math
 import operator
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -102,6 +103,19 @@ def test_compiled_the_tied_table_gets_both_of_its_gradients(cut):
         model.final_norm.forward = torch.compiler.disable(model.final_norm.forward)
     torch._dynamo.reset()
     assert_same(torch.compile(model, backend="aot_eager")(ids, ids), model(ids, ids), list(model.parameters()))
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_sampling_takes_few_lengths_and_gives_the_plain_loops_tokens(arch):
+    model, lengths = random_model(arch, n_layer=1, seq_len=70, sample_tokens=80, precision="fp32"), set()
+    ids, generator = [7, 8], torch.Generator().manual_seed(model.config.seed)
+    for _ in range(80):
+        logits = model(torch.tensor([ids[-70:]]))[0, -1, :200]
+        ids.append(int(torch.multinomial((logits / 0.8).softmax(-1), 1, generator=generator)))
+    model.register_forward_pre_hook(lambda _, inputs: lengths.add(inputs[0].size(1)))
+    tokenizer, machine = SimpleNamespace(vocab_size=200, decode=list), Machine(model.config)
+    assert script.sample(model, tokenizer, ids[:2], model.config, machine) == ids
+    assert lengths == {32, 64, 70}
 
 
 @pytest.mark.parametrize("recomputed", [False, True])
