@@ -19,9 +19,10 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -357,6 +358,56 @@ def attend_together(q: Tensor, k: Tensor, v: Tensor, pack: Pack, window: int | N
     return out
 
 
+QUERY_BLOCK, LONGEST_IN_BLOCKS = 128, 512  # tokens; on a CPU, torch's fused kernel wins only on longer examples
+
+
+def by_group(x: Tensor, G: int) -> Tensor:
+    """(T, H, D) -> (G, T * H/G, D), in at least fp32: the heads that share their keys become rows of one matrix."""
+    x = x.unflatten(1, (G, -1)).transpose(0, 1).contiguous()
+    return x.flatten(1, 2).to(torch.promote_types(x.dtype, torch.float32))
+
+
+def by_token(x: Tensor, like: Tensor) -> Tensor:
+    return x.unflatten(1, (len(like), -1)).transpose(0, 1).flatten(1, 2).to(like.dtype)
+
+
+def attention_blocks(q: Tensor, k: Tensor, pack: Pack, window: int | None) -> Iterator[tuple[slice, slice, Tensor]]:
+    """For q and k by group: each block's rows of q, the keys that they can see, and their weights."""
+    R, t, reach = q.size(1) // k.size(1), torch.arange(k.size(1)), window or k.size(1)
+    for first, end in pairwise(pack.bounds.tolist()):
+        for low in range(first, end, QUERY_BLOCK):
+            high = min(low + QUERY_BLOCK, end)
+            rows, keys = slice(low * R, high * R), slice(max(first, low + 1 - reach), high)
+            back = t[low:high, None, None] - t[keys]
+            scores = q[:, rows] @ k[:, keys].mT
+            scores.unflatten(1, (-1, R)).add_(torch.where((back >= 0) & (back < reach), 0, -math.inf))
+            yield rows, keys, scores.softmax(-1)
+
+
+class BlockAttention(torch.autograd.Function):
+    """`attend_apart` as plain matmuls, for a CPU. The backward pass works the weights out again."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, pack: Pack, window: int | None) -> Tensor:
+        ctx.save_for_backward(q, k, v)
+        ctx.pack, ctx.window, ctx.scale = pack, window, q.size(-1) ** -0.5
+        Q, K, V = (by_group(x, k.size(1)) for x in (q, k, v))
+        out = [weights @ V[:, keys] for _, keys, weights in attention_blocks(Q, K * ctx.scale, pack, window)]
+        return by_token(torch.cat(out, 1), q)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v = ctx.saved_tensors
+        Q, K, V, d_out = (by_group(x, k.size(1)) for x in (q, k, v, grad))
+        K, dQ, dK, dV = K * ctx.scale, torch.empty_like(Q), torch.zeros_like(K), torch.zeros_like(V)
+        for rows, keys, weights in attention_blocks(Q, K, ctx.pack, ctx.window):
+            d_scores = torch._softmax_backward_data(d_out[:, rows] @ V[:, keys].mT, weights, -1, Q.dtype)
+            dQ[:, rows] = d_scores @ K[:, keys]
+            dK[:, keys] += d_scores.mT @ Q[:, rows]
+            dV[:, keys] += weights.mT @ d_out[:, rows]
+        return by_token(dQ, q), by_token(dK * ctx.scale, k), by_token(dV, v), None, None
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """RoPE: channel i turns with channel i + D/2. x is (T, H, D); cos and sin are (T, 1, D/2)."""
     a, b = x.chunk(2, dim=-1)
@@ -445,6 +496,8 @@ class Block(nn.Module):
             past_k, past_v = pack.cache.get(self, (k[:0], v[:0]))
             k, v = pack.cache[self] = torch.cat([past_k, k]), torch.cat([past_v, v])
         attend = self.attend if len(pack.lengths) > 1 else attend_apart
+        if x.is_cpu and pack.cache is None and max(pack.lengths) <= LONGEST_IN_BLOCKS:
+            attend = BlockAttention.apply
         return self.after_attention(x, attend(q, k, v, pack, self.window).flatten(1), pack.noise)
 
 

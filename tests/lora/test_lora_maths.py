@@ -45,8 +45,10 @@ def peft_twin(ours, config, tmp_path):
     return peft.PeftModel.from_pretrained(base, tmp_path / "export", is_trainable=True)
 
 
+@pytest.mark.parametrize("longest_in_blocks", [0, 512])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_loss_and_gradients_match_peft(family, tmp_path):
+def test_logits_loss_and_gradients_match_peft(family, longest_in_blocks, tmp_path, monkeypatch):
+    monkeypatch.setattr(train_lora, "LONGEST_IN_BLOCKS", longest_in_blocks)
     config, ours = build(save_model(tmp_path / "base", **FAMILIES[family]), micro_tokens=60, lora_rank=4)
     theirs, batch = peft_twin(ours, config, tmp_path), random_examples(LENGTHS)
     ids = torch.randint(259, (2, 45))
@@ -221,6 +223,33 @@ def test_flash_attention_is_asked_for_what_the_plain_twin_computes(window, monke
     ids, qkv = torch.arange(17), [torch.randn(17, heads, 8) for heads in (4, 2, 2)]
     arguments = *qkv, Pack(ids, [9, 1, 7], ids), window
     torch.testing.assert_close(train_lora.attend_together(*arguments), train_lora.attend_apart(*arguments))
+
+
+def attention_and_gradients(attend, qkv, lengths, window):
+    ids, leaves = torch.arange(sum(lengths)), [x.detach().requires_grad_() for x in qkv]
+    out = attend(*leaves, Pack(ids, lengths, ids), window)
+    probe = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out)
+    return [out, *torch.autograd.grad(out, leaves, probe)]
+
+
+@pytest.mark.parametrize("window", [None, 1, 5, 128, 129, 400])
+@pytest.mark.parametrize("heads", [(6, 2, 2), (3, 3, 3), (2, 1, 1)])
+@pytest.mark.parametrize("lengths", [[1], [300, 1, 128, 129, 7]])
+def test_attention_in_blocks_equals_torchs_backward_too(lengths, heads, window):
+    qkv = [torch.randn(sum(lengths), n, 8, dtype=torch.float64) for n in heads]
+    paths = train_lora.BlockAttention.apply, train_lora.attend_apart
+    torch.testing.assert_close(*(attention_and_gradients(path, qkv, lengths, window) for path in paths))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_attention_in_blocks_does_not_round_large_scores_to_16_bits(dtype):
+    """Pretrained keys can have a large bias, which the softmax cancels."""
+    q, k, v = torch.randn(3, 150, 2, 8, generator=torch.Generator().manual_seed(1))
+    qkv = [x.to(dtype) for x in (q, k + 100, v)]
+    ours = attention_and_gradients(train_lora.BlockAttention.apply, qkv, [150], None)
+    exact = attention_and_gradients(train_lora.attend_apart, [x.double() for x in qkv], [150], None)
+    for a, b in zip(ours, exact, strict=True):
+        assert a.dtype == dtype and gap(a.double(), b) < 4 * torch.finfo(dtype).eps
 
 
 def test_a_kernel_that_fails_its_trial_is_named_and_not_used(llama, capsys):
