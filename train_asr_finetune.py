@@ -422,6 +422,48 @@ class ReachingConv(nn.Module):
         return self.activation(y[:, :, :T]).transpose(1, 2)
 
 
+def drop(x: Tensor, p: float) -> Tensor:
+    """Dropout from 16 random bits an entry, which round `p` to a multiple of 1/65,536."""
+    if not 0 < (dropped := round(p * 65536)) < 65536:
+        return F.dropout(x, p)
+    bits = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(1 << 63), None).view(torch.int16)
+    keeps = torch.ge(bits[: x.numel()].view(x.shape), dropped - 32768, out=x.new_empty(x.shape))
+    return x * keeps.div_(1 - dropped / 65536)
+
+
+class QuickDropout(nn.Dropout):
+    def forward(self, x: Tensor) -> Tensor:
+        return drop(x, self.p) if self.training else x
+
+
+def attention(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, *,
+    dropout: float, scaling: float, position_bias: Tensor | None = None, **more: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
+    """transformers' "sdpa" with `drop` as its dropout. As there, it is worked out in fp32."""
+    if not dropout:
+        fused = transformers.AttentionInterface()["sdpa"]
+        return fused(module, q, k, v, attention_mask, scaling=scaling, position_bias=position_bias, **more)
+    with torch.autocast("cpu", enabled=False):
+        scores = (q.float() * scaling) @ k.float().mT  # (B, H, T, T)
+        if position_bias is not None:
+            scores += position_bias
+        if attention_mask is not None:
+            scores += torch.where(attention_mask, 0, -1e30)
+        return (drop(scores.softmax(-1), dropout) @ v.float()).to(v.dtype).transpose(1, 2), None
+
+
+def use_quick_dropout(net: Any) -> None:
+    """For a CPU, where torch's masks can take a quarter of a step. WavLM's attention keeps them."""
+    for name, layer in list(net.named_modules()):
+        if type(layer) is nn.Dropout:
+            net.set_submodule(name, QuickDropout(layer.p).train(layer.training))
+    if net.config._attn_implementation == "sdpa":
+        transformers.AttentionInterface.register("quick_dropout", attention)
+        transformers.AttentionMaskInterface.register("quick_dropout", transformers.AttentionMaskInterface()["sdpa"])
+        net.set_attn_implementation("quick_dropout")
+
+
 class Recogniser(nn.Module):
     """An encoder and a linear head. Both live in `net`, a transformers CTC model, so that it exports as it is."""
 
@@ -1083,6 +1125,8 @@ def train(
     if compiled := machine.should_compile(6 * sum(p.numel() for p in trained) * frames):
         for layer in model.net.base_model.encoder.layers:
             layer.compile(dynamic=True)
+    elif machine.device.type == "cpu":
+        use_quick_dropout(model.net)
     parallel: nn.Module = model
     if machine.size > 1:
         options: dict[str, Any] = dict(find_unused_parameters=c.layerdrop > 0, gradient_as_bucket_view=True)

@@ -7,6 +7,7 @@ import io
 import itertools
 import math
 import random
+from types import SimpleNamespace
 
 import jiwer
 import numpy as np
@@ -145,6 +146,47 @@ def test_bf16_gives_nearly_the_fp32_gradient_of_every_weight(models, family):
     floor = 1e-4 * max(grad.norm() for grad in wanted.values())  # a key's bias has no gradient but rounding
     for name, grad in wanted.items():
         assert (grads[name] - grad).norm() < 0.2 * grad.norm() + floor, name
+
+
+@pytest.mark.parametrize("p", [0.001, 0.1, 0.5, 0.9])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(p):
+    torch.manual_seed(0)
+    x = (1 + torch.rand(1001, 999, dtype=torch.float64)).T.requires_grad_()
+    factors = (y := asr.QuickDropout(p)(x)).detach() / x.detach()
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], factors)
+    torch.testing.assert_close(factors, (factors > 0).double() / (1 - p), rtol=1e-4, atol=0)
+    lanes = (factors == 0).flatten()[:999_992].view(-1, 8).T.double()  # four entries share a random number
+    assert (lanes.mean(1) - p).abs().max() < 4 * math.sqrt(p * (1 - p) / lanes.size(1))
+    assert (lanes.corrcoef() - torch.eye(8)).abs().max() < 0.02
+    assert not torch.equal(asr.drop(x, p), y) and torch.equal(asr.QuickDropout(p).eval()(x), x)
+    assert torch.equal(asr.drop(x, 0.0), x) and not asr.drop(x, 1.0).any()
+
+
+@pytest.mark.parametrize("lengths", [(7000, 7000), (9000, 5000)])
+@pytest.mark.parametrize("family", asr.FAMILIES)
+def test_quick_dropout_recomputed_gives_the_gradient_of_transformers_plain_attention(
+    models, family, lengths, monkeypatch
+):
+    """The oracle is the model as transformers has it, drawing the same masks and recomputing nothing."""
+    found, machine = [], Machine(asr.Config(device="cpu", precision="fp32"))
+    for ours in (True, False):
+        torch.manual_seed(0)  # for the weights, and then the masks
+        model = build(models[family], dropout=0.2, grad_checkpoint=ours)
+        for p in model.parameters():  # as initialised, attention is nearly even whatever its scores
+            p.detach().add_(0.2 * torch.randn_like(p))
+        if ours:
+            asr.use_quick_dropout(model.net)
+        else:
+            model.net.set_attn_implementation("eager")
+            quick = SimpleNamespace(**vars(torch.nn.functional))  # a copy, so that WavLM's attention keeps torch's
+            quick.dropout = lambda x, p, training, inplace=False: asr.drop(x, p) if training else x
+            monkeypatch.setattr("torch.nn.modules.dropout.F", quick)
+            monkeypatch.setattr("torch.nn.functional", quick)
+        heard = [asr.Heard(0, [(model.ears(noise(n)), slice(None))], [3, 4]) for n in lengths]
+        nll, _ = asr.backward(model, [heard], 1 / 4, machine)
+        found.append({name: p.grad for name, p in model.named_parameters() if p.requires_grad})
+        found[-1] |= {"nll": nll, "eval": model.eval()(*asr.pad([clip.parts[0][0] for clip in heard], machine.device))}
+    torch.testing.assert_close(*found, atol=1e-5, rtol=1e-3)
 
 
 def test_a_new_vocabulary_gets_a_new_head_even_at_the_old_size_and_only_new_parts_a_higher_rate(tmp_path):

@@ -205,6 +205,13 @@ def test_the_pipeline_gives_our_transcripts_for_every_family(tmp_path, corpus, f
         assert curve(later, "val_loss") == pytest.approx(curve(run, "val_loss"), rel=1e-5)
 
 
+def test_a_run_on_a_cpu_takes_the_quick_dropout_and_its_export_does_not_name_it(tmp_path, corpus):
+    with patch.object(asr, "drop", wraps=asr.drop) as drop:
+        run = train(tmp_path, device="cpu", steps=1, dropout=0.1, **corpus)
+    assert {(call.args[0].ndim, call.args[1]) for call in drop.call_args_list} == {(3, 0.1), (4, 0.1)}
+    assert "quick_dropout" not in (run / "export/config.json").read_text()
+
+
 def test_a_stop_a_signal_and_a_damaged_checkpoint_all_resume_exactly_in_mid_epoch(tmp_path, corpus):
     flags = corpus | dict(
         steps=9, dropout=0.1, layerdrop=0.2, speed_perturb=0.1, tokenizer="sentencepiece", save_every=1
