@@ -3,8 +3,8 @@
     python train_lora.py --data my_examples.jsonl
     torchrun --nproc_per_node=8 train_lora.py --preset mlperf --data scrolls_gov_report_8k/ --mllog result_0.txt
 
-On Dolly's instructions, `--preset cpu` takes SmolLM2-135M's validation loss from 2.24 to 2.08 in four minutes on two
-cores. The run folder's export/ is a PEFT adapter. docs/lora.md is the manual.
+On Dolly's instructions, `--preset cpu` takes SmolLM2-135M's validation loss from 2.24 to 2.08 in one to four minutes on
+two cores. The run folder's export/ is a PEFT adapter. docs/lora.md is the manual.
 
 LoRA: arXiv 2106.09685. Llama: arXiv 2302.13971. The benchmark: llama2_70b_lora of MLPerf Training.
 
