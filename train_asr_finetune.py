@@ -188,6 +188,7 @@ import torch.nn.functional as F
 import transformers
 from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from common import checkpoints, guard, schedules
 from common.allocator import keep_freed_memory
@@ -423,8 +424,8 @@ class ReachingConv(nn.Module):
 
 
 def drop(x: Tensor, p: float) -> Tensor:
-    """Dropout from 16 random bits an entry, which round `p` to a multiple of 1/65,536."""
-    if not 0 < (dropped := round(p * 65536)) < 65536:
+    """Dropout from 16 random bits an entry, which round `p` to a multiple of 1/65,536. The compiler has its own."""
+    if torch.compiler.is_compiling() or not 0 < (dropped := round(p * 65536)) < 65536:
         return F.dropout(x, p)
     bits = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(1 << 63), None).view(torch.int16)
     keeps = torch.ge(bits[: x.numel()].view(x.shape), dropped - 32768, out=x.new_empty(x.shape))
@@ -441,9 +442,9 @@ def attention(
     dropout: float, scaling: float, position_bias: Tensor | None = None, **more: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     """transformers' "sdpa" with `drop` as its dropout. As there, it is worked out in fp32."""
-    if not dropout:
-        fused = transformers.AttentionInterface()["sdpa"]
-        return fused(module, q, k, v, attention_mask, scaling=scaling, position_bias=position_bias, **more)
+    if torch.compiler.is_compiling() or not dropout:
+        more |= dict(dropout=dropout, scaling=scaling, position_bias=position_bias)
+        return sdpa_attention_forward(module, q, k, v, attention_mask, **more)
     with torch.autocast("cpu", enabled=False):
         scores = (q.float() * scaling) @ k.float().mT  # (B, H, T, T)
         if position_bias is not None:
@@ -1121,12 +1122,12 @@ def train(
 ) -> None:  # fmt: skip
     optimizer, scale, skips = build_optimizer(model, c), LossScale(machine.precision), Skips(run, data)
     trained = [p for p in model.parameters() if p.requires_grad]
+    if machine.device.type == "cpu":
+        use_quick_dropout(model.net)
     frames = c.steps * c.batches_per_step * c.batch_seconds * 50
     if compiled := machine.should_compile(6 * sum(p.numel() for p in trained) * frames):
         for layer in model.net.base_model.encoder.layers:
             layer.compile(dynamic=True)
-    elif machine.device.type == "cpu":
-        use_quick_dropout(model.net)
     parallel: nn.Module = model
     if machine.size > 1:
         options: dict[str, Any] = dict(find_unused_parameters=c.layerdrop > 0, gradient_as_bucket_view=True)

@@ -22,7 +22,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -374,7 +374,7 @@ def by_token(x: Tensor, like: Tensor) -> Tensor:
 def attention_blocks(q: Tensor, k: Tensor, pack: Pack, window: int | None) -> Iterator[tuple[slice, slice, Tensor]]:
     """For q and k by group: each block's rows of q, the keys that they can see, and their weights."""
     R, t, reach = q.size(1) // k.size(1), torch.arange(k.size(1)), window or k.size(1)
-    for first, end in pairwise(pack.bounds.tolist()):
+    for first, end in pairwise([0, *accumulate(pack.lengths)]):
         for low in range(first, end, QUERY_BLOCK):
             high = min(low + QUERY_BLOCK, end)
             rows, keys = slice(low * R, high * R), slice(max(first, low + 1 - reach), high)
