@@ -1127,7 +1127,9 @@ def train(
     frames = c.steps * c.batches_per_step * c.batch_seconds * 50
     if compiled := machine.should_compile(6 * sum(p.numel() for p in trained) * frames):
         for layer in model.net.base_model.encoder.layers:
-            layer.compile(dynamic=True)
+            # Inductor ties w2v-BERT's convolutions and attention to one length, so each batch would be compiled anew.
+            for part in (layer.ffn1, layer.ffn2) if model.ears.is_mel else (layer,):
+                part.compile(dynamic=True)
     parallel: nn.Module = model
     if machine.size > 1:
         options: dict[str, Any] = dict(find_unused_parameters=c.layerdrop > 0, gradient_as_bucket_view=True)
@@ -1146,7 +1148,8 @@ def train(
             machine.first(lambda: copy_file(path, run.dir / "lm.arpa"))
             decoder.lm = load_lm(str(path))
         run.notes["owes_validation"] = True  # if the run ends before the scores are in, a resume makes up for it
-        with saving_on_error(run, run.step):
+        eager = torch.compiler.set_stance("force_eager") if compiled else contextlib.nullcontext()
+        with saving_on_error(run, run.step), eager:  # its graphs would not repay their compiling
             result = evaluate(
                 model, data, workers, decoder, skips, machine, lambda: run.signalled and run.step < run.last_step
             )

@@ -65,6 +65,13 @@ def test_a_step_takes_its_kernels_and_neither_waits_nor_compiles(line, kernel, r
 
 
 @on_the_null_gpu
+@pytest.mark.parametrize("script", ["train_asr_finetune.py", "train_lora.py"])
+def test_batches_of_new_lengths_are_not_compiled_again(script):
+    said, figures = rehearse(f"{script} --preset smoke --compile")
+    assert "compile: on" in said and figures["loads"] == 0
+
+
+@on_the_null_gpu
 def test_a_pretrained_speech_model_needs_no_network(tmp_path):
     sizes = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32, conv_dim=[8] * 7)
     transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**sizes)).save_pretrained(tmp_path)

@@ -4,7 +4,6 @@ import importlib
 import math
 import subprocess
 import sys
-from functools import partial
 
 import pytest
 import torch
@@ -128,17 +127,28 @@ def test_nothing_compiles_again_as_the_schedules_move(line, graphs, changing, tm
 
 
 @pytest.mark.slow
-def test_the_speech_script_compiles_each_kind_of_batch_before_its_clock_starts(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("family", "graphs"), [("wav2vec2-bert", 2), ("hubert", 3)])
+def test_the_speech_script_compiles_each_kind_of_batch_before_its_clock_starts(family, graphs, tmp_path, monkeypatch):
+    """Under Inductor itself, which can tie a graph to a length where tracing does not."""
+    import transformers
+    from torch._dynamo.utils import counters
+
     import train_asr_finetune as script
 
-    compiled, counts, log, real = [], [], Run.log, torch.compile
+    model, counts, resume, log = script.TINY, [], Run.resume, Run.log
+    if family == "hubert":
+        sizes = dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=32, conv_dim=[8] * 7)
+        transformers.HubertModel(transformers.HubertConfig(**sizes)).save_pretrained(model := str(tmp_path / "model"))
+        transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True).save_pretrained(model)
     torch._dynamo.reset()
-    monkeypatch.setattr(torch, "compile", partial(real, backend=lambda graph, _: compiled.append(graph) or graph))
-    monkeypatch.setattr(Machine, "should_compile", lambda *_: True)
-    monkeypatch.setattr(Run, "resume", lambda *a, real=Run.resume: counts.append(len(compiled)) or real(*a))
-    monkeypatch.setattr(Run, "log", lambda *a, **row: counts.append(len(compiled)) or log(*a, **row))
-    script.main(script.Config(preset="smoke", device="cpu", steps=9, val_every=0, workers=0, out_dir=str(tmp_path)))
-    assert counts == [4] * 10
+    counters.clear()
+    monkeypatch.setattr(Run, "resume", lambda *a: counts.append(counters["stats"]["unique_graphs"]) or resume(*a))
+    monkeypatch.setattr(
+        Run, "log", lambda *a, **row: counts.append(counters["stats"]["unique_graphs"]) or log(*a, **row)
+    )
+    flags = dict(preset="smoke", device="cpu", precision="fp32", steps=9, val_every=4, workers=0, compile=True)
+    script.main(script.Config(**flags, model=model, out_dir=str(tmp_path / "run")))
+    assert counts == [graphs] * 10
 
 
 def test_a_sprint_does_not_wait_for_the_compiler_to_be_imported(tmp_path):
