@@ -1124,8 +1124,7 @@ def train(
     trained = [p for p in model.parameters() if p.requires_grad]
     if machine.device.type == "cpu":
         use_quick_dropout(model.net)
-    frames = c.steps * c.batches_per_step * c.batch_seconds * 50
-    if compiled := machine.should_compile(6 * sum(p.numel() for p in trained) * frames):
+    if compiled := machine.should_compile(run_flops=0):  # on a CPU the compiled layers are no faster, so no run gains
         for layer in model.net.base_model.encoder.layers:
             # Inductor ties w2v-BERT's convolutions and attention to one length, so each batch would be compiled anew.
             for part in (layer.ffn1, layer.ffn2) if model.ears.is_mel else (layer,):

@@ -212,6 +212,11 @@ def test_a_run_on_a_cpu_takes_the_quick_dropout_and_its_export_does_not_name_it(
     assert "quick_dropout" not in (run / "export/config.json").read_text()
 
 
+def test_compile_auto_leaves_even_a_long_run_on_a_cpu_uncompiled(tmp_path, corpus):
+    run = train(tmp_path, device="cpu", compile=None, steps=10**8, stop_at=1, **corpus)
+    assert "compile: off" in (run / "log.txt").read_text()
+
+
 def test_a_stop_a_signal_and_a_damaged_checkpoint_all_resume_exactly_in_mid_epoch(tmp_path, corpus):
     flags = corpus | dict(
         steps=9, dropout=0.1, layerdrop=0.2, speed_perturb=0.1, tokenizer="sentencepiece", save_every=1
