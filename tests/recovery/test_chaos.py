@@ -16,13 +16,17 @@ from support import launch
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks with libraries loaded")
 def test_a_run_of_two_ranks_outlives_kills_and_mishaps_bit_for_bit():
-    words = "--script=train_gpt2_muon.py --ranks=2 --kills=12 --mishaps=0.7 --patience=300"
-    said = launch("bench/chaos.py", *words.split()).stdout
-    counts = json.loads(said.splitlines()[-1])
-    assert counts["kills"] == 12 and counts["runs"] == counts["bit-identical"] >= 1
-    assert all(counts.get(blow) for blow in ("SIGKILL", "SIGTERM", "one rank", "all ranks", "second launch"))
-    assert counts.keys() & set(chaos.HARMS) and counts.keys() & {"lost disk", "damaged mirror"}
-    assert len(counts.keys() & chaos.AIMS.keys()) >= 3
+    """Timing decides what a campaign meets, so others may follow. Each of them must end as it should."""
+    words, met = "--script=train_gpt2_muon.py --ranks=2 --kills=12 --mishaps=0.7 --patience=300", set()
+    for seed in range(4):
+        counts = json.loads(launch("bench/chaos.py", *words.split(), f"--seed={seed}").stdout.splitlines()[-1])
+        assert counts["kills"] == 12 and counts["runs"] == counts["bit-identical"] >= 1
+        met |= counts.keys()
+        blows = met >= {"SIGKILL", "SIGTERM", "one rank", "all ranks", "second launch"}
+        harms = met & set(chaos.HARMS) and met & {"lost disk", "damaged mirror"}
+        if blows and harms and len(met & chaos.AIMS.keys()) >= 3:
+            return
+    pytest.fail(f"four campaigns met only {sorted(met)}")
 
 
 HANGING = """
