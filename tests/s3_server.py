@@ -10,6 +10,7 @@ def test_it(s3):
 
 import json
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -17,7 +18,7 @@ import tempfile
 import threading
 import time
 import uuid
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -31,16 +32,22 @@ def find_weed():
     return shutil.which("weed", path=f"{ROOT / '.venv-s3/bin'}{os.pathsep}{os.environ['PATH']}")
 
 
+def free_ports():
+    """Below those that the system hands out, or another test's socket could take one while the server is dead."""
+    for port in random.Random().sample(range(20000, 32768), 1000):
+        with suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
+
+
 class Server:
     """Clients reach it through a relay, so that an outage begins and ends at once. `kill` ends the real thing."""
 
     def __init__(self, home):
         self.home, self.process, self._open = Path(home), None, set()
-        with ExitStack() as probes:
-            found = [probes.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(8)]
-            self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener = socket.create_server(("127.0.0.1", 0))
         names = [f"{part}.port{grpc}" for part in ("master", "volume", "filer", "s3") for grpc in ("", ".grpc")]
-        self.ports, self._up = dict(zip(names, found, strict=True)), True
+        self.ports, self._up = dict(zip(names, free_ports(), strict=False)), True
         self.env = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self._listener.getsockname()[1]}",
             "AWS_ACCESS_KEY_ID": KEY,

@@ -17,8 +17,9 @@ WHOLE = [float(step) for step in range(1, 11)]
 
 
 @pytest.fixture(autouse=True)
-def quick(monkeypatch, tmp_path):
+def quick(s3, monkeypatch, tmp_path):
     """A short lease, and a source/ of one file."""
+    assert s3.process.poll() is None, "an earlier test left the server dead, and this one could wait for ever"
     monkeypatch.setattr("common.files.ROOT", tmp_path)
     monkeypatch.setattr(mirror, "HEARTBEAT_S", 0.5)
 
