@@ -358,7 +358,7 @@ def attend_together(q: Tensor, k: Tensor, v: Tensor, pack: Pack, window: int | N
     return out
 
 
-QUERY_BLOCK, LONGEST_IN_BLOCKS = 128, 512  # tokens; on a CPU, torch's fused kernel wins only on longer examples
+QUERY_BLOCK, LONGEST_IN_BLOCKS = 128, 512  # tokens; on longer examples, torch's fused kernel is often as fast
 
 
 def by_group(x: Tensor, G: int) -> Tensor:
