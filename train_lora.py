@@ -353,7 +353,8 @@ def attend_together(q: Tensor, k: Tensor, v: Tensor, pack: Pack, window: int | N
     from torch.nn.attention.varlen import varlen_attn
 
     longest, reach = max(pack.lengths), (window - 1 if window else -1, 0)
-    out = varlen_attn(q, k, v, pack.bounds, pack.bounds, longest, longest, window_size=reach, enable_gqa=True)
+    grouped = {"enable_gqa": True} if "enable_gqa" in varlen_attn.__kwdefaults__ else {}  # torch 2.11 needs no leave
+    out = varlen_attn(q, k, v, pack.bounds, pack.bounds, longest, longest, window_size=reach, **grouped)
     assert isinstance(out, Tensor)
     return out
 
