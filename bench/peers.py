@@ -21,6 +21,7 @@ import json
 import statistics
 import tempfile
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -103,6 +104,7 @@ def peer_model(c: Config, model: Model) -> tuple[Any, float]:
 def train_peer(c: Config, model: Model) -> None:
     import torch
 
+    from common.autotune import settings_compiled_together
     from common.devices import Machine
 
     machine, (_, _, T, V) = Machine(flags.RunFlags(device=c.device, precision=c.precision)), c.shape(model)
@@ -110,7 +112,8 @@ def train_peer(c: Config, model: Model) -> None:
     net.to(machine.device).train()
     optimizer = torch.optim.AdamW(net.parameters(), 1e-4, fused=True)
     forward = torch.compile(net) if c.compile_peer else net
-    with machine, Path(c.out_dir, "metrics.jsonl").open("w") as file:  # the processor is set up as for ours
+    tuning = settings_compiled_together() if (model, machine.device.type) == ("dragon", "cuda") else nullcontext()
+    with machine, tuning, Path(c.out_dir, "metrics.jsonl").open("w") as file:  # the processor is set up as for ours
         for step in range(1, c.steps + 1):
             start = time.perf_counter()
             for ids in torch.randint(V, (c.micro_steps, c.rows, T), device=machine.device):
