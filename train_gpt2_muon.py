@@ -54,7 +54,8 @@ class Config(NodeFlags, CoordCheckFlags, TextFlags):
     total_batch: int = 131072
     """Tokens a step, over all ranks: a multiple of --seq_len times the ranks."""
     device_batch: int = 4
-    """At most this many sequences at a time on each rank. It changes memory and speed, not the result."""
+    """At most this many sequences at a time on each rank. It changes memory and speed, not the result.
+    On CUDA the default is as many as fit, up to 65,536 tokens."""
     init_from: str | None = None
     """Start from the weights of a run, a checkpoint, a state-dict file or a Hugging Face GPT-2 (a name or folder)."""
     sample_tokens: int = 200
@@ -187,6 +188,7 @@ ARCH_SHAPE = {  # the flags that make one architecture's model what it is
     "gpt2": "n_positions",
     "speedrun": "attention value_embeds ngram_order ngram_rows windows softcap common_ids",
 }
+MICRO_BATCH_TOKENS = 65536  # the most that a GPU takes at a time by default
 SHAPE = "arch n_embd n_layer n_head mlp_width vocab_size"
 TUNED = {"n_head", "mlp_width", "fno_taps", "matrix_lr", "emb_lr", "weight_decay", "lr_min_ratio"}  # to a preset's arch
 
@@ -204,7 +206,7 @@ from torch.utils.checkpoint import checkpoint
 from common import branches, schedules
 from common.allocator import keep_freed_memory
 from common.batches import IGNORE, Batches, check_divides, validation_batches
-from common.devices import Machine, pick_device, put
+from common.devices import Machine, missing_compiler, pick_device, put
 from common.guard import Guard, clip, total_norm
 from common.islands import Island
 from common.opaque import opaque
@@ -380,6 +382,59 @@ def table(rows: int, width: int, *, std: float = 0.0, bound: float = 0.0) -> nn.
     return Table.from_pretrained(fill(torch.empty(rows, width), std, bound), freeze=False)
 
 
+def compiling_in_bf16(x: Tensor) -> bool:
+    """For a GPU. All but its matmuls then wait for memory, so what passes through that should be small."""
+    mixed = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.bfloat16
+    return mixed and x.is_cuda and torch.compiler.is_compiling()
+
+
+def pad_rows(weight: Tensor) -> Tensor:
+    """A GPU wants a multiple of 64; a CPU would only do more work with them."""
+    return F.pad(weight, (0, 0, 0, -len(weight) % 64))
+
+
+def scored(logits: Tensor, targets: Tensor | None) -> Tensor:
+    """Each target's loss; without targets, the logits."""
+    if targets is None:
+        return wide(logits)
+    losses = F.cross_entropy(wide(logits).flatten(0, -2), targets.flatten(), ignore_index=IGNORE, reduction="none")
+    return losses.view_as(targets)
+
+
+class HeadLoss(torch.autograd.Function):
+    """The losses of the logits x W^T, of which the first V count. x is (tokens, d). Not for fp16, whose range is short.
+
+    Compiled, the pass that sums a row's exponentials also writes its gradient, but for the division by that sum.
+    The backward pass divides the much smaller sides of its two products.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, W: Tensor, targets: Tensor, V: int, softcap: float) -> Tensor:
+        def capped(z: Tensor) -> tuple[Tensor, Tensor | float]:
+            """With its slope. A sigmoid costs a GPU less than a tanh."""
+            tanh = 2 * torch.sigmoid(z * (2 / (softcap or 1))) - 1
+            return (softcap * tanh, 1 - tanh * tanh) if softcap else (z, 1.0)
+
+        logits, right = x @ W.T, targets.clamp(min=0)[:, None]
+        z, slope = capped(wide(logits))
+        z = z.masked_fill(torch.arange(len(W), device=x.device) >= V, -math.inf)
+        top = 0.0 if 0 < softcap <= 20 else z.amax(1, keepdim=True)  # such a cap leaves nothing to overflow
+        weights = (z - top).exp()
+        total = weights.sum(1, keepdim=True)
+        z_right, slope_right = capped(wide(logits.gather(1, right)))
+        error_right = ((z_right - top).exp() - total) * slope_right
+        errors = (weights * slope).to(x.dtype).scatter_(1, right, error_right.to(x.dtype))
+        counts = targets[:, None] != IGNORE
+        ctx.save_for_backward(x, W, errors, counts / total)
+        return ((total.log() + (top - z_right)) * counts)[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, W, errors, share = ctx.saved_tensors
+        share = share * grad[:, None]
+        return ((errors @ W) * share).to(x.dtype), errors.T @ (x * share).to(x.dtype), None, None, None
+
+
 class LanguageModel(nn.Module):
     """`model(ids)` gives logits (B, T, V); `model(ids, targets)` gives each target's loss in nats (B, T)."""
 
@@ -389,23 +444,19 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.config, self.vocab_size = config, config.vocab_size or 0
 
-    def logits(self, ids: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def forward(self, ids: Tensor, targets: Tensor | None = None) -> Tensor:
-        logits = wide(self.logits(ids))
-        if targets is None:
-            return logits
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE, reduction="none").view_as(
-            ids
-        )
+    def predict(self, x: Tensor, weight: Tensor, targets: Tensor | None, softcap: float = 0.0) -> Tensor:
+        """The end of a forward pass, from the last features and the output matrix."""
+        if targets is None or not compiling_in_bf16(x):
+            return scored(self.project(x, weight, softcap), targets)
+        x, weight = x.flatten(0, -2).bfloat16(), pad_rows(weight).bfloat16()
+        return HeadLoss.apply(x, weight, targets.flatten(), self.vocab_size, softcap).view_as(targets)
 
     def project(self, x: Tensor, weight: Tensor, softcap: float = 0.0) -> Tensor:
-        """Onto the vocabulary. A GPU wants rows in multiples of 64; a CPU would only do more work with them."""
+        """Onto the vocabulary."""
         if x.is_cpu:
             logits = F.linear(x, weight[: self.vocab_size] if len(weight) > self.vocab_size else weight)
         else:
-            logits = F.linear(x, F.pad(weight, (0, 0, 0, -len(weight) % 64)))
+            logits = F.linear(x, pad_rows(weight))
         if softcap:  # before the cut, or compiled code would put the logits' gradient in memory in fp32
             logits = softcap * torch.tanh(wide(logits) / softcap)
         return logits if x.is_cpu else logits[..., : self.vocab_size]
@@ -621,12 +672,14 @@ class Speedrun(LanguageModel):
 
     def features(self, ids: Tensor) -> Tensor:
         config, D = self.config, self.config.n_embd // self.config.n_head
-        x = x0 = norm(self.embed(ids))  # (B, T, d)
+        x = norm(self.embed(ids))  # (B, T, d)
         cos, sin = rope_tables(torch.arange(ids.size(1), device=x.device, dtype=x.dtype), D)
+        dtype = torch.bfloat16 if compiling_in_bf16(x) else x.dtype  # of the stream
         if self.ngram_gains is not None:
             hashes = ngram_hashes(ids, config.ngram_order, config.ngram_rows or 5 * self.vocab_size)
             first, *others = (lookup(rows) for lookup, rows in zip(self.ngrams, hashes, strict=True))
-            ngrams = sum(others, first)
+            ngrams = sum(others, first).to(dtype)
+        x = x0 = x.to(dtype)
         for i, block in enumerate(self.blocks):
             x = self.stream_gains[i] * x + self.embed_gains[i] * x0
             if self.ngram_gains is not None:
@@ -634,28 +687,20 @@ class Speedrun(LanguageModel):
             x = self.apply_block(block, x, ids, cos, sin)
         return norm(x)
 
-    def logits(self, ids: Tensor) -> Tensor:
-        x, n, softcap = self.features(ids), self.config.common_ids, self.config.softcap
-        logits = self.project(x, self.head.weight, softcap)
-        if self.rare_head is None:
-            return logits
-        shared = self.project(x, self.rare_head.weight, softcap)[..., :1]
-        return torch.cat([wide(logits[..., :n]), shared + wide(logits[..., n:]).log_softmax(-1)], -1)
-
     def forward(self, ids: Tensor, targets: Tensor | None = None) -> Tensor:
-        """With --common_ids, skip the rare ids' logits where the target is common. A GPU would wait to learn where."""
-        if targets is None or self.rare_head is None or not ids.is_cpu or torch.compiler.is_compiling():
-            return super().forward(ids, targets)
-
-        def losses(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-            logits = wide(self.project(x, weight, self.config.softcap))
-            return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
-
-        x, targets, n = self.features(ids).flatten(0, 1), targets.flatten(), self.config.common_ids
+        x, n, softcap = self.features(ids), self.config.common_ids, self.config.softcap
+        if self.rare_head is None:
+            return self.predict(x, self.head.weight, targets, softcap)
+        if targets is None or not ids.is_cpu or torch.compiler.is_compiling():
+            logits, shared = (self.project(x, layer.weight, softcap) for layer in (self.head, self.rare_head))
+            rare = shared[..., :1] + wide(logits[..., n:]).log_softmax(-1)
+            return scored(torch.cat([wide(logits[..., :n]), rare], -1), targets)
+        # Skip the rare ids' logits where the target is common. A GPU would wait to learn where.
+        x, targets = x.flatten(0, 1), targets.flatten()
         common, rare = self.head.weight[: self.vocab_size].tensor_split([n])
-        first = losses(x, torch.cat([common, self.rare_head.weight]), targets.clamp_max(n))
+        first = self.predict(x, torch.cat([common, self.rare_head.weight]), targets.clamp_max(n), softcap)
         (at,) = torch.where(targets >= n)
-        return first.index_add(0, at, losses(x.index_select(0, at), rare, targets[at] - n)).view_as(ids)
+        return first.index_add(0, at, self.predict(x.index_select(0, at), rare, targets[at] - n, softcap)).view_as(ids)
 
     def use_fast_paths(self, machine: Machine, compiled: bool) -> None:
         check_attention(self, machine)
@@ -802,8 +847,8 @@ class Fela(LanguageModel):
         mixers = (GLA(config) if i % 4 == min(3, L - 1) else FNO(config) for i in range(L))
         self.blocks = nn.ModuleList(FelaBlock(config, mixer) for mixer in mixers)
 
-    def logits(self, ids: Tensor) -> Tensor:
-        return self.project(norm(self.through_blocks(norm(self.embed(ids)))), self.embed.weight)
+    def forward(self, ids: Tensor, targets: Tensor | None = None) -> Tensor:
+        return self.predict(norm(self.through_blocks(norm(self.embed(ids)))), self.embed.weight, targets)
 
     def through_blocks(self, x: Tensor) -> Tensor:
         """Apart, as the compiler gives up on a function whose loop calls fla-core, and takes only the blocks in it."""
@@ -884,13 +929,13 @@ class GPT2(LanguageModel):
         self.blocks = nn.ModuleList(GPT2Block(config) for _ in range(config.n_layer))
         self.final_norm = nn.LayerNorm(config.n_embd)
 
-    def logits(self, ids: Tensor) -> Tensor:
+    def forward(self, ids: Tensor, targets: Tensor | None = None) -> Tensor:
         weight = self.embed.weight
         x, head = Tie.apply(weight, ids) if torch.compiler.is_compiling() else (self.embed(ids), weight)
         x = x + self.positions.weight[: ids.size(1)]
         for block in self.blocks:
             x = self.apply_block(block, x)
-        return self.project(self.final_norm(x), head)
+        return self.predict(self.final_norm(x), head, targets)
 
     def use_fast_paths(self, machine: Machine, compiled: bool) -> None:
         check_attention(self, machine)
@@ -1176,6 +1221,8 @@ def evaluate(model: nn.Module, data: Corpus, config: Config, machine: Machine) -
     sums = np.zeros(4)  # nats, targets, nats of text, bytes of text
     model.eval()
     rows = min(config.device_batch, config.total_batch // config.seq_len // machine.size)  # no more than training holds
+    if machine.device.type == "cuda":  # uncompiled, the logits take up to four times the memory
+        rows = math.ceil(rows / 4)
     for inputs, targets in validation_batches(data.val, config.seq_len, rows, machine):
         with machine.autocast():
             losses = model(*(torch.from_numpy(x).to(machine.device) for x in (inputs, targets)))
@@ -1215,18 +1262,39 @@ def start_coord_check(model: LanguageModel, batches: Batches, machine: Machine) 
     return CoordCheck(c, machine, model, matrices, blocks, machine.autocast()(lambda: model(ids[None])), run)
 
 
-def describe_model(config: Config, machine: Machine) -> None:
-    """Count parameters and memory without allocating any, and refuse a model that cannot fit."""
+def count_memory(config: Config, machine: Machine) -> tuple[LanguageModel, float, int]:
+    """The model without its memory, a rank's bytes of state, and its bytes of activations for a token."""
     with torch.device("meta"):
         model = build_model(config)
     count = sum(p.numel() for p in model.parameters())
     matrices = sum(layer.weight.numel() for layer in model.blocks.modules() if isinstance(layer, nn.Linear))
     moments = 2 * count - (2 - 1 / machine.size) * matrices * (config.optimizer == "muon")
-    state = 4 * (2 * count + moments)  # weights, gradients and moments, in fp32
     layers = 1 if config.grad_checkpoint else config.n_layer
     per_token = layers * (24 * config.n_embd + 3 * config.mlp_width * machine.dtype.itemsize)
-    per_token += 4 * config.n_layer * config.n_embd + 14 * model.vocab_size
-    rows = config.total_batch // config.seq_len // machine.size
+    per_logit = 14
+    if machine.device.type == "cuda":
+        compiles = config.compile is not False and not missing_compiler(machine.device)
+        per_logit = 4 if compiles and machine.precision == "bf16" and not config.common_ids else 20
+    per_token += 4 * config.n_layer * config.n_embd + per_logit * model.vocab_size
+    return model, 4 * (2 * count + moments), per_token  # weights, gradients and moments are fp32
+
+
+def fit_micro_batch(config: Config, machine: Machine) -> None:
+    """Fill a card, as small micro-batches leave it waiting for the host."""
+    if machine.device.type == "cuda":
+        (_, state, per_token), rows = (
+            count_memory(config, machine),
+            config.total_batch // config.seq_len // machine.size,
+        )
+        tokens = min(MICRO_BATCH_TOKENS, (0.7 * machine.memory_bytes() - state) / per_token)
+        micro_steps = machine.highest(math.ceil(rows / max(1, tokens // config.seq_len)))
+        config.choose(device_batch=math.ceil(rows / micro_steps))
+
+
+def describe_model(config: Config, machine: Machine) -> None:
+    """Count parameters and memory without allocating any, and refuse a model that cannot fit."""
+    model, state, per_token = count_memory(config, machine)
+    count, rows = sum(p.numel() for p in model.parameters()), config.total_batch // config.seq_len // machine.size
     activations = min(rows, config.device_batch) * config.seq_len * per_token
     say(f"model: {config.arch}, {count:,} parameters, {model.flops_per_token():,.0f} FLOPs a token")
     micro_steps = math.ceil(rows / config.device_batch)
@@ -1336,6 +1404,7 @@ def main(config: Config) -> Path | None:
             data.train, config.seq_len, rows, config.seed, machine, prefetch=on_gpu,
             node=config.node_rank, nodes=config.num_nodes, whole=config.btm or config.own_data,
         )  # fmt: skip
+        fit_micro_batch(config, machine)
         show_flags(config)
         describe_model(config, machine)
         say(batches.describe(config.steps))
@@ -1368,7 +1437,9 @@ def train(config: Config, machine: Machine, run: Run, model: LanguageModel, data
     if machine.device.type != "cpu":
         model.use_fast_paths(machine, compiled)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if machine.size > 1 else None
-    options: Any = {"cpp.use_decompose_tanh": True}  # through exp, which is several times faster on a CPU
+    # A CPU's tanh goes through exp, which is several times faster. A GPU takes its own instruction for exp, and one
+    # of those a logit: an online softmax would take three.
+    options: Any = {"cpp.use_decompose_tanh": True, "use_fast_math": True, "online_softmax": False}
     forward = torch.compile(ddp or model, dynamic=False, options=options) if compiled else ddp or model
     params = list(model.parameters())
 

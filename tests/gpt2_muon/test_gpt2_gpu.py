@@ -1,6 +1,9 @@
 import pytest
-from gpt2_support import ARCHS, SCRIPT
+import torch
+from gpt2_support import ARCHS, SCRIPT, random_ids, random_model
 
+from common.devices import Machine
+from common.flags import RunFlags
 from support import curve, launch
 
 pytestmark = pytest.mark.gpu
@@ -25,3 +28,18 @@ def test_a_deterministic_resume_is_exact(tmp_path, text_file, arch):
     for name, more in [("whole", []), ("parts", ["--stop_at", 5]), ("parts", [])]:
         launch(SCRIPT, *flags, "--out_dir", tmp_path / name, *more)
     assert curve(tmp_path / "parts") == curve(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("arch", ["speedrun", "gpt2"])
+def test_the_compiled_model_has_the_gradients_of_the_plain_one_on_a_cpu(arch):
+    model = random_model(arch, torch.float32, n_embd=64, n_layer=2, seq_len=256)
+    ids, found = random_ids(257, 4), []
+    for device in ("cpu", "cuda"):
+        machine = Machine(RunFlags(device=device, precision="bf16" if device == "cuda" else "fp32"))
+        forward = torch.compile(model.to(device)) if machine.should_compile(0) else model
+        with machine.autocast():
+            loss = forward(ids[:, :-1].to(device), ids[:, 1:].to(device)).mean()
+        found.append([x.detach().cpu() for x in (loss, *torch.autograd.grad(loss, list(model.parameters())))])
+    names = ["loss", *dict(model.named_parameters())]
+    gaps = {name: float((b - a).norm() / a.norm()) for name, a, b in zip(names, *found, strict=True)}
+    assert not {name: x for name, x in gaps.items() if x > 0.1 and not name.endswith("k.bias")}  # that one's is 0

@@ -353,3 +353,13 @@ def test_the_published_gpt2_gives_the_logits_of_transformers():
     theirs = transformers.GPT2LMHeadModel.from_pretrained(folder).double()
     ids = torch.randint(50257, (1, 96), generator=torch.Generator().manual_seed(0))
     assert (ours.double()(ids) - theirs(ids).logits).abs().max() < 1e-9
+
+
+@pytest.mark.parametrize(("softcap", "size"), [(0.0, 1), (0.0, 300), (15.0, 1), (15.0, 300), (900.0, 300)])
+def test_the_loss_of_a_gpu_is_torchs_cross_entropy(softcap, size):
+    torch.manual_seed(0)
+    x, W = (torch.randn(rows, 8, dtype=torch.float64, requires_grad=True) for rows in (30, 64))
+    targets = torch.randint(50, (30,)).index_fill(0, torch.tensor([0, 7]), -100)
+    logits = (size * x @ W.T)[:, :50]
+    wanted = F.cross_entropy(softcap * (logits / softcap).tanh() if softcap else logits, targets, reduction="none")
+    assert_same(script.HeadLoss.apply(size * x, W, targets, 50, softcap), wanted, [x, W])

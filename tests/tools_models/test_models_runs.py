@@ -92,9 +92,8 @@ class Runs(dict):
             code = (ROOT / "train_gpt2_muon.py").read_text()
             for place, lines in CHANGES.items():
                 code = replaced(code, place, lines + place)
-            code = replaced(
-                code, "self.project(self.final_norm(x), head)", "self.out(self.final_norm(x) + self.offset)"
-            )
+            own_head = "scored(self.out(self.final_norm(x) + self.offset), targets)"
+            code = replaced(code, "self.predict(self.final_norm(x), head, targets)", own_head)
             (path := self.folder / "my idea.v2.py").write_text(code)
             spec = importlib.util.spec_from_file_location("my_idea", path)
             sys.modules["my_idea"] = script = importlib.util.module_from_spec(spec)
