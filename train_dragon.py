@@ -1121,6 +1121,15 @@ class Conv(nn.Module):
             y = DepthwiseConv.apply(wide(flat), newest_first, ctx.pos if ctx.segmented else None)
         return (y if self.bias is None else y + self.bias).view(x.shape)
 
+    def activated(self, x: Tensor, ctx: Context, length: float) -> Tensor:
+        """The SiLU of a depthwise one without bias, on x (B, T, H, K). Each head gets this length, unless it is 0."""
+        if "conv" in ctx.fast:
+            from common.short_conv import ShortConv
+
+            return ShortConv.apply(x.contiguous(), self.weight[:, 0].T.flip(0).contiguous(), ctx.pos, length)
+        y = F.silu(self(x, ctx))
+        return unit_length(y, length) if length else y
+
 
 class TokenShift(nn.Module):
     def __init__(self, cfg: Config, heads: int) -> None:
@@ -2009,8 +2018,11 @@ class DeltaNet(Mixer):
         if self.shifts:
             k, v = self.shifts[0](k, u, ctx), self.shifts[1](v, u, ctx)
         if self.convs:
-            q, k, v = (F.silu(conv(x, ctx)) for conv, x in zip(self.convs, (q, k, v), strict=True))
-        q, k = unit_length(q, self.scale), repeat_heads(unit_length(k), q.size(2))
+            sides = zip(self.convs, (q, k, v), (self.scale, 1.0, 0.0), strict=True)
+            q, k, v = (conv.activated(x, ctx, length) for conv, x, length in sides)  # type: ignore[operator]
+        else:
+            q, k = unit_length(q, self.scale), unit_length(k)
+        k = repeat_heads(k, q.size(2))
         dt = F.softplus(wide(self.dt(u)).unflatten(-1, self.dt_bias.shape) + self.dt_bias)  # (B, T, H, 1 or K)
         if self.rotation is not None:
             angles = self.rotation(u, dt.mean(-1), ctx)
@@ -3335,6 +3347,12 @@ def choose_kernels(model: Dragon, machine: Machine) -> frozenset[str]:
     def scan(ctx: Context, q: Tensor, k: Tensor, v: Tensor, decay: Tensor) -> Tensor:
         return linear_scan(q, k, v, -0.1 * F.softplus(decay), ctx)
 
+    def convolved(ctx: Context, x: Tensor, weight: Tensor) -> Tensor:
+        conv = Conv(len(weight))
+        del conv.weight
+        conv.weight = weight  # type: ignore[assignment]
+        return torch.stack([conv.activated(narrow(x), ctx, length) for length in (0.0, x.size(-1) ** 0.5)])
+
     def experts(ctx: Context, x: Tensor, weight: Tensor) -> Tensor:
         return expert_matmul(x, weight, torch.tensor([T - 50, 0, 50], device=device), "grouped" in ctx.fast)
 
@@ -3358,10 +3376,12 @@ def choose_kernels(model: Dragon, machine: Machine) -> frozenset[str]:
             else:
                 shapes = heads(keys, keys, values, keys if m.per_channel else gates, gates)
                 trials.append(("kda" if m.per_channel else "gdn", delta, shapes))
+                if m.convs and m.key_width.bit_count() == m.width.bit_count() == 1:
+                    trials += [("conv", convolved, (*heads(x), (math.prod(x), 1, 4))) for x in (keys, values)]
         elif isinstance(m, MoE):
             trials += [("grouped", experts, ((T, w.size(2)), (3, *w.shape[1:]))) for w in (m.up, m.down)]
     titles = {"flex": "FlexAttention", "grouped": "grouped_mm", "gdn": "fla-core's chunk_gated_delta_rule"}
-    titles |= {"kda": "fla-core's chunk_kda", "scan": "fla-core's chunk_simple_gla"}
+    titles |= {"kda": "fla-core's chunk_kda", "scan": "fla-core's chunk_simple_gla", "conv": "the fused convolution"}
 
     def path(function: Callable, *fast: str) -> Callable[..., Tensor]:
         def call(*xs: Tensor) -> Tensor:
@@ -3445,9 +3465,11 @@ def compile_blocks(model: Dragon) -> None:
     allow_recompiles()
     torch._dynamo.config.optimize_ddp = False
     torch._dynamo.config.nested_graph_breaks = True  # else `call_fla` also cuts each function around it
+    options: Any = {"use_fast_math": True}  # a GPU's own instruction for exp
+    compiled: Any = partial(torch.compile, dynamic=model.cfg.compile_dynamic, options=options)
     for block in model.blocks:
-        block.compute = torch.compile(block.compute, dynamic=model.cfg.compile_dynamic)  # type: ignore[arg-type,assignment]
-    model.cross_entropy = torch.compile(cross_entropy, dynamic=model.cfg.compile_dynamic)
+        block.compute = compiled(block.compute)
+    model.cross_entropy = compiled(cross_entropy)
 
 
 def flops_per_token(model: Dragon) -> float:

@@ -23,9 +23,24 @@ def pytest_configure(config):
         os.environ["TRAINSHEET_CACHE"] = cache.name
 
 
+@pytest.fixture(autouse=True)
+def one_compiler_for_a_gpu_test(request, monkeypatch):
+    """Each of the tests that run side by side would start a compiling process for every core."""
+    if request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def few_settings(monkeypatch):
+    """Triton tunes each kernel over two of its settings. All of fla-core's take minutes to compile."""
+    from triton.runtime import Autotuner
+
+    monkeypatch.setattr(Autotuner, "prune_configs", lambda *args, real=Autotuner.prune_configs: real(*args)[:2])
 
 
 @pytest.fixture(scope="session")

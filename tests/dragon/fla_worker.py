@@ -24,6 +24,8 @@ SHAPES = "--head_dim 32 --expand_factor 2 --mamba_headdim 32 --mamba_d_state 16"
 for letter, kernel, T, flags in [
     ("g", "gdn", 70, ""),
     ("g", "gdn", 40, "--intra_doc_masking --n_heads_gdn 2 --head_dim_gdn 32 --n_kv_heads_gdn 1"),
+    ("g", "conv", 70, "--shrink_qk_gdn 1"),
+    ("g", "conv", 150, "--intra_doc_masking --n_heads_gdn 2 --head_dim_gdn 32 --n_kv_heads_gdn 1"),
     ("k", "kda", 20, "--intra_doc_masking --kda_allow_neg_eigval"),
     ("2", "scan", 70, ""),
     ("M", "scan", 40, "--intra_doc_masking"),
@@ -61,5 +63,5 @@ assert layouts[0] == layouts[1]
 size = "--device_batch_size 3 --sequence_length 20"
 model = tiny(f"--layers_config g {SHAPES} {size} --kernels fast --device cpu --precision fp32")
 with patch.object(dragon, "gated_delta_backward", wraps=dragon.gated_delta_backward) as backward:
-    assert dragon.choose_kernels(model, Machine(model.cfg)) == {"gdn"}
+    assert dragon.choose_kernels(model, Machine(model.cfg)) == {"gdn", "conv"}
 assert [call.args[0].shape[:2] for call in backward.call_args_list] == [(3, 20), (2, 150)]

@@ -81,7 +81,7 @@ def compile_around_fla(monkeypatch):
     """Compiles a model's blocks as on a GPU, and returns the set to which their graphs are added."""
     graphs, compile = set(), torch.compile
 
-    def backend(graph, inputs):
+    def backend(graph, inputs, options):
         graphs.add(torch._guards.CompileContext.current_compile_id())  # one may take several attempts
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 

@@ -23,10 +23,10 @@ def gradients(flags, hardware):
 
 
 @pytest.mark.parametrize("flags", ["--layers_config lr", "--layers_config d", "--layers_config l --intra_doc_masking"])
-def test_the_compiled_model_has_the_gradients_of_the_plain_one_on_a_cpu(flags):
+def test_the_compiled_model_has_the_gradients_of_the_plain_one_on_a_cpu(flags, few_settings):
     _, wanted = gradients(flags, "--device cpu --precision fp32 --no_compile")
     fast, found = gradients(flags, "--device cuda --precision bf16 --compile")
-    assert "gdn" in fast
+    assert {"gdn", "conv"} <= fast
     gaps = {name: gap(found[name], wanted[name]) for name in wanted}
     assert not {name: x for name, x in gaps.items() if x > (0.1 if wanted[name].numel() > 16 else 0.3)}
 

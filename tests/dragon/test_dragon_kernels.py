@@ -238,7 +238,7 @@ def test_flex_attention_stays_compiled_for_many_shapes_without_compiled_blocks()
 
 def test_fla_kernels_match_their_twins_in_tritons_interpreter():
     lines = launch("tests/dragon/fla_worker.py", env={"TRITON_INTERPRET": "1"}).stdout.splitlines()
-    assert [line.split()[0] for line in lines if line.endswith("agrees")] == ["g", "g", "k", "2", "M"]
+    assert [line.split()[0] for line in lines if line.endswith("agrees")] == ["g", "g", "g", "g", "k", "2", "M"]
     assert sum(line.startswith("fast path: fla-core's") for line in lines) == 1
 
 
@@ -253,7 +253,7 @@ def test_a_kernel_that_fails_its_trial_is_named_and_left_out(monkeypatch, capsys
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("flags", ["", "--intra_doc_masking --softcap_attn 30"])
-def test_every_fast_kernel_passes_its_trial_on_a_gpu(flags):
+def test_every_fast_kernel_passes_its_trial_on_a_gpu(flags, few_settings):
     sizes = "--d_model 128 --head_dim 64 --mamba_headdim 64 --mamba_d_state 64"
     model = tiny(f"--layers_config lrdk2M --moe {sizes} {flags}", torch.float32)
-    assert dragon.choose_kernels(model, Machine(model.cfg)) == {"flex", "gdn", "kda", "scan", "grouped"}
+    assert dragon.choose_kernels(model, Machine(model.cfg)) == {"flex", "gdn", "kda", "scan", "conv", "grouped"}

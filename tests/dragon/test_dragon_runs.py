@@ -142,7 +142,7 @@ def test_a_flag_for_memory_or_speed_acts_and_keeps_the_losses(go, monkeypatch, f
 def test_blocks_trace_and_keep_the_losses(go, monkeypatch, dynamic):
     graphs = []
 
-    def backend(graph, inputs):
+    def backend(graph, inputs, options):
         graphs.append(any(isinstance(x, torch.SymInt) for x in inputs))
         return graph
 
