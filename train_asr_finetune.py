@@ -400,9 +400,12 @@ class Data:
 
 def pad(clips: Sequence[Features], device: torch.device) -> tuple[Tensor, Tensor]:
     """The inputs, (B, S) or (B, S, 160), and their (B, S) mask."""
-    values = nn.utils.rnn.pad_sequence([torch.from_numpy(clip.values) for clip in clips], batch_first=True)
+    longest = max((clip.values for clip in clips), key=len)
+    values = np.zeros((len(clips), *longest.shape), longest.dtype)  # torch would wake all its threads for each clip
+    for row, clip in zip(values, clips, strict=True):
+        row[: len(clip.values)] = clip.values
     valid = torch.tensor([clip.valid for clip in clips], device=device)
-    return values.to(device), torch.arange(values.size(1), device=device) < valid[:, None]
+    return torch.from_numpy(values).to(device), torch.arange(len(longest), device=device) < valid[:, None]
 
 
 # ---- Model and loss ----
@@ -421,6 +424,30 @@ class ReachingConv(nn.Module):
         weight = self.conv.weight[:, :, centre - reach : centre + reach + 1]
         y = F.conv1d(x.transpose(1, 2), weight, self.conv.bias, padding=reach, groups=self.conv.groups)
         return self.activation(y[:, :, :T]).transpose(1, 2)
+
+
+def conv_by_matmul(conv: nn.Conv1d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """(B, C, T) in and out. A row of the product holds the inputs of P frames, so a long filter's are copied less."""
+    G, K, stride, padding = conv.groups, weight.size(2), conv.stride[0], int(conv.padding[0])
+    if torch.is_autocast_enabled(x.device.type):  # before the copies
+        x, weight = (y.to(torch.get_autocast_dtype(x.device.type)) for y in (x, weight))
+    P, frames = 8 if K > 32 else 1, (x.size(2) + 2 * padding - K) // stride + 1
+    shifts, after = (P - 1) * stride, padding + -frames % P * stride
+    x = F.pad(x.mT, (0, 0, padding, after)) if after else x.mT
+    rows = x.unflatten(2, (G, -1)).unfold(1, K + shifts, P * stride)  # (B, frames / P, G, inputs, taps)
+    filters = F.pad(weight, (shifts, shifts)).unfold(2, K + shifts, stride).flip(2)  # (C, inputs, P, taps)
+    y = rows.permute(2, 0, 1, 4, 3).flatten(3).flatten(1, 2) @ (
+        filters.unflatten(0, (G, -1)).permute(0, 4, 2, 3, 1).flatten(3).flatten(1, 2)
+    )
+    y = y.view(G, len(x), -1, len(weight) // G).permute(1, 2, 0, 3).flatten(2)[:, :frames]
+    return (y if bias is None else y + bias.to(y.dtype)).mT
+
+
+def use_matmul_convs(net: nn.Module) -> None:
+    """For CUDA. cuDNN plans each new length anew, and takes half of a step over the positional convolution."""
+    for conv in net.modules():
+        if isinstance(conv, nn.Conv1d) and not 1 < conv.groups == conv.in_channels:  # torch has its own for those
+            conv._conv_forward = partial(conv_by_matmul, conv)  # type: ignore[method-assign]
 
 
 def drop(x: Tensor, p: float) -> Tensor:
@@ -574,6 +601,8 @@ def assemble(c: Config, base: Pretrained, ears: Ears, vocabulary: Vocabulary, we
             encoder.pos_conv_embed = ReachingConv(encoder.pos_conv_embed)
         if c.freeze_front_end or c.freeze_layers:
             net.freeze_feature_encoder()
+    if pick_device(c.device).type == "cuda":
+        use_matmul_convs(net)
     if c.freeze_layers:
         below = [body.feature_projection, *encoder.layers[: c.freeze_layers]]
         if not ears.is_mel:  # the encoder's own norm comes before its layers, unless it is the "stable" kind

@@ -13,6 +13,7 @@ r adapter rank, V vocabulary.
 """
 
 import gc
+import inspect
 import logging
 import math
 import re
@@ -101,7 +102,8 @@ class Config(flags.RunFlags):
     """Of the frozen weights and the matmuls; adapters stay fp32. auto: bf16 with bf16 units, fp16 with loss scaling on
     older GPUs, else fp32."""
     micro_tokens: int = 4096
-    """At most this many tokens at a time on each rank; a longer example goes alone. It does not change the result."""
+    """At most this many tokens at a time on each rank; a longer example goes alone. It does not change the result.
+    On CUDA the default is up to four times as many, if they fit."""
     pack: bool = True
     """Lay examples end to end, up to --micro_tokens. Off, they go one at a time. It does not change the result."""
     activation_checkpointing: bool | None = None
@@ -353,7 +355,8 @@ def attend_together(q: Tensor, k: Tensor, v: Tensor, pack: Pack, window: int | N
     from torch.nn.attention.varlen import varlen_attn
 
     longest, reach = max(pack.lengths), (window - 1 if window else -1, 0)
-    grouped = {"enable_gqa": True} if "enable_gqa" in varlen_attn.__kwdefaults__ else {}  # torch 2.11 needs no leave
+    known = inspect.signature(varlen_attn).parameters  # torch 2.11 groups queries without being asked
+    grouped: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in known else {}
     out = varlen_attn(q, k, v, pack.bounds, pack.bounds, longest, longest, window_size=reach, **grouped)
     assert isinstance(out, Tensor)
     return out
@@ -723,9 +726,9 @@ def plan_memory(shape: Shape, config: Config, machine: Machine) -> None:
     frozen, trained = (sum(p.numel() for p in params) for params in (model.frozen().values(), model.trained()))
     block = sum(p.numel() for p in model.layers[0].parameters())
     layers, tokens = len(shape.windows), max(config.seq_len, config.micro_tokens * config.pack)
-    inside_block = tokens * (16 * shape.width + size * (6 * shape.width + 4 * shape.mlp_width))
 
-    def needs(shards: int, recompute: bool) -> dict[str, float]:
+    def needs(shards: int, recompute: bool, tokens: int) -> dict[str, float]:
+        inside_block = tokens * (16 * shape.width + size * (6 * shape.width + 4 * shape.mlp_width))
         return {
             "weights": frozen * size / shards,
             "adapters, gradients and moments": 16 * trained / shards,
@@ -739,10 +742,17 @@ def plan_memory(shape: Shape, config: Config, machine: Machine) -> None:
     config.settle(fsdp=machine.size > 1 and (frozen * size > memory / 3 if config.fsdp is None else config.fsdp))
     shards = machine.size if config.fsdp else 1
     if config.activation_checkpointing is None:
-        config.settle(activation_checkpointing=sum(needs(shards, False).values()) > 0.8 * memory)
+        config.settle(activation_checkpointing=sum(needs(shards, False, tokens).values()) > 0.8 * memory)
+    if machine.device.type == "cuda" and config.pack and config.preset != "mlperf" and not config.typed("micro_tokens"):
+        for more in (8192, 16384):  # the host's time follows the count of micro-batches, and the card waits for it
+            if (
+                more > tokens
+                and sum(needs(shards, bool(config.activation_checkpointing), more).values()) < 0.6 * memory
+            ):
+                config.settle(micro_tokens=(tokens := more))
     say(f"model: {config.model}, {frozen:,} frozen parameters and {trained:,} in adapters")
     for n in [shards] + [8] * (config.dry_run and shards == 1 and frozen * size > 1e10):
-        parts = needs(n, bool(config.activation_checkpointing))
+        parts = needs(n, bool(config.activation_checkpointing), tokens)
         listing = "; ".join(f"{name} {amount / 1e9:,.2f}" for name, amount in parts.items() if amount)
         where = f"with FSDP on {n} ranks" if n > 1 else "without FSDP"
         say(f"memory per device {where}, for {tokens:,} tokens: {sum(parts.values()) / 1e9:,.2f} GB ({listing})")
@@ -762,6 +772,9 @@ def prepare_model(base: Pretrained, shape: Shape, config: Config, machine: Machi
     if machine.device.type != "cpu":
         use_fast_paths(model, machine, flash=machine.device.type == "cuda" and machine.precision != "fp32")
     if machine.should_compile(flops_per_token(model, config.seq_len, 1) * run_tokens):
+        from torch.fx.experimental import _config
+
+        _config.use_duck_shape = False  # else a length that equals the model's width would be taken for it
         for block in model.layers:
             for part in ("before_attention", "after_attention"):
                 setattr(block, part, torch.compile(getattr(block, part), dynamic=True))
@@ -852,6 +865,9 @@ def make_pack(batch: Sequence[Ids], machine: Machine, seeds: Sequence[Sequence[i
         batch, seeds = [Ids(np.zeros(9, np.int64), np.full(9, IGNORE))], None if seeds is None else [[0]]
     ids, labels = np.concatenate([e.ids[:-1] for e in batch]), np.concatenate([e.labels[1:] for e in batch])
     places, lengths = np.flatnonzero(labels != IGNORE), [len(e.ids) - 1 for e in batch]
+    if machine.device.type == "cuda":  # cuBLAS searches anew for each length. No target sees what comes after it
+        lengths[-1] += -len(ids) % 128
+        ids = np.pad(ids, (0, -len(ids) % 128))
     tensors = [put(x, machine.device) for x in (ids, places, labels[places])]
     pack = Pack(tensors[0], lengths, tensors[1], tensors[2])
     if seeds is not None:
@@ -1247,6 +1263,8 @@ def main(config: Config) -> Path | None:
 def train(config: Config, machine: Machine, run: Run, model: Llama, data: Data, mllog: MLLog) -> None:
     optimizer = torch.optim.AdamW(model.trained(), config.lr, weight_decay=config.weight_decay, fused=True)
     guard, lengths = Guard(machine, run), data.train.lengths
+    if lengths.min() == lengths.max() and not (data.chat and config.samples):  # one length repays its kernels
+        torch.backends.cuda.enable_cudnn_sdp(True)
     optimizer.found_inf = guard.halted  # type: ignore[attr-defined]
     target_share = 1 if config.train_on_prompt else data.train.answer_tokens / lengths.sum()
     run.flops_per_token = flops_per_token(model, float(np.average(lengths, weights=lengths)), float(target_share))

@@ -173,7 +173,7 @@ class Machine(World):
             torch.cuda.set_device(self.device)
         if self._threads != self._had_threads:  # the call also stops MKL from choosing fewer for a small product
             torch.set_num_threads(self._threads)
-        self._had_onednn = torch.backends.mkldnn.enabled
+        self._had_onednn, self._had_cudnn = torch.backends.mkldnn.enabled, torch.backends.cuda.cudnn_sdp_enabled()
         self._onednn = self.device.type == "cpu" and use_onednn_for_fp32()
         if self.flags.deterministic:
             self._insist_on_determinism()
@@ -192,6 +192,7 @@ class Machine(World):
         if self._threads != self._had_threads:
             torch.set_num_threads(self._had_threads)
         torch.backends.mkldnn.enabled = self._had_onednn
+        torch.backends.cuda.enable_cudnn_sdp(self._had_cudnn)
         if self._onednn:
             torch.backends.mkldnn.matmul.fp32_precision = "none"  # type: ignore[attr-defined]
         if kind is torch.OutOfMemoryError:
@@ -209,7 +210,9 @@ class Machine(World):
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
     def expect_varied_lengths(self, model: torch.nn.Module) -> None:
-        """oneDNN makes new kernels for each shape of input. A small model goes without it, until the context ends."""
+        """oneDNN and cuDNN's attention make new kernels for each shape of input. Until the context ends, a small model
+        goes without the first, and any model without the second."""
+        torch.backends.cuda.enable_cudnn_sdp(False)
         is_small = sum(p.numel() for p in model.parameters()) < ONEDNN_PARAMETERS
         if is_small and self.device.type == "cpu" and self.precision == "fp32":  # torch's own bf16 products are slow
             torch.backends.mkldnn.enabled = False  # type: ignore[assignment]

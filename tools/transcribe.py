@@ -65,6 +65,7 @@ if __name__ == "__main__":
     typed_config = flags.parse(Config, __doc__, words)
 
 import numpy as np
+import torch
 
 import train_asr_finetune as asr
 from common import checkpoints, folder
@@ -165,6 +166,7 @@ def main(c: Config) -> None:
         rows = itertools.chain(*[recordings(name, columns) for name in c.data])
         machine = Machine(flags.RunFlags(device=c.device, precision=c.precision))
         model, decoder = load(c, machine)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it would make new kernels for each length
         sink: contextlib.AbstractContextManager[IO[bytes]] = replacing(out) if out else contextlib.nullcontext(lines)
         with sink as file:
             for row in rows:

@@ -336,3 +336,25 @@ def test_errors_are_the_edit_distance():
         a, b = (tuple(draw.choices(["a", "ab", "їж"], k=draw.randint(least, 5))) for least in (1, 0))
         counts = dict(word_errors=distance(a, b), words=len(a), char_errors=distance(" ".join(a), " ".join(b)))
         assert asr.count_errors(" ".join(a), " ".join(b)) == counts | {"chars": len(" ".join(a))}
+
+
+@pytest.mark.parametrize("length", [130, 137, 160])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        dict(kernel_size=128, padding=64, groups=2),
+        dict(kernel_size=33, padding=3, stride=2, groups=2, bias=False),
+        dict(kernel_size=10, stride=5),
+        dict(kernel_size=3, stride=2, padding=1),
+        dict(kernel_size=1),
+    ],
+)
+def test_a_convolution_by_matmul_is_torchs(shape, length):
+    conv = torch.nn.Conv1d(6, 4, **shape).double()
+    x = torch.randn(3, 6, length, dtype=torch.float64, requires_grad=True)
+    wanted = conv(x)
+    asr.use_matmul_convs(conv)
+    found, probe = conv(x), torch.randn_like(wanted)
+    assert "Convolution" in wanted.grad_fn.name() and "Convolution" not in found.grad_fn.name()
+    ours, theirs = ([y, *torch.autograd.grad(y, [x, *conv.parameters()], probe)] for y in (found, wanted))
+    torch.testing.assert_close(ours, theirs)
