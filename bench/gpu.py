@@ -17,6 +17,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
@@ -29,7 +30,7 @@ from common.console import Stop, UserError, launch, say
 from data.speech import write_lines
 
 Part = Literal["tests", "gpt2", "lora", "asr", "speedrun", "dragon"]
-SHARES: dict[Part, int] = {"tests": 5, "gpt2": 3, "lora": 2, "asr": 2, "speedrun": 3, "dragon": 5}
+SHARES: dict[Part, int] = {"tests": 6, "gpt2": 2, "lora": 2, "asr": 2, "speedrun": 3, "dragon": 5}
 
 
 @dataclass(kw_only=True)
@@ -37,7 +38,7 @@ class Config(flags.Flags):
     parts: tuple[Part, ...] = tuple(SHARES)
     """tests is `pytest -m gpu`. lora and asr are their benchmarks, and the others are those of bench/peers.py."""
     minutes: float = 9.5
-    """For all parts together. What one leaves over goes to the later ones."""
+    """For all parts together. Each may overrun its share a little, and what it leaves goes to the later ones."""
     rehearse: bool = False
     """On the CPU and at toy sizes, to try the benchmark itself."""
 
@@ -57,7 +58,7 @@ def lora_flags(folder: Path, tiny: bool) -> list[object]:
     examples = [draw.integers(V, size=n).tolist() for n in draw.integers(64, T, 200)]
     rows = [{"input_ids": ids, "labels": [-100] * (len(ids) // 2) + ids[len(ids) // 2 :]} for ids in examples]
     write_lines(data := folder / "examples.jsonl", rows)
-    size = ["--batch_size", 8, "--seq_len", T, "--steps", 3 if tiny else 12, "--no_compile"]
+    size = ["--batch_size", 4 if tiny else 16, "--seq_len", T, "--steps", 3 if tiny else 60, "--no_compile"]
     return ["--preset", "gpu", "--model", folder / "llama", "--data", data, *size, "--peers", "padded"]
 
 
@@ -71,9 +72,9 @@ def asr_flags(folder: Path, tiny: bool) -> list[object]:
     transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**small if tiny else {})).save_pretrained(folder / "encoder")
     transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder / "encoder")
     draw, rows = np.random.default_rng(0), list[dict[str, object]]()
-    for i, seconds in enumerate(draw.integers(2, 13, 30 if tiny else 400)):
-        (folder / f"{i}.wav").write_bytes(audio.wav_bytes(draw.uniform(-0.3, 0.3, seconds * audio.RATE)))
-        text = " ".join("".join(draw.choice(list("abcdefgh"), 5)) for _ in range(2 * seconds))
+    for i, seconds in enumerate(draw.uniform(2, 12, 30 if tiny else 400)):
+        (folder / f"{i}.wav").write_bytes(audio.wav_bytes(draw.uniform(-0.3, 0.3, int(seconds * audio.RATE))))
+        text = " ".join("".join(draw.choice(list("abcdefgh"), 5)) for _ in range(int(2 * seconds)))
         rows.append({"audio_filepath": f"{i}.wav", "text": text})
     write_lines(data := folder / "clips.jsonl", rows)
     size = ["--batch_seconds", 30 if tiny else 150, "--batches_per_step", 1, "--clips", len(rows), "--no_compile"]
@@ -85,12 +86,12 @@ def command(part: Part, folder: Path, rehearse: bool, memory_gb: float) -> list[
     device = ["--device", "cpu" if rehearse else "cuda"]
     if part == "tests":
         files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if b"mark.gpu" in path.read_bytes()]
-        workers = max(1, min(os.cpu_count() or 1, int(memory_gb / 4), 12))
-        return ["-m", "pytest", "-q", "--disable-warnings", "-m", "gpu", "-n", workers, *files]
+        workers = max(1, min(os.cpu_count() or 1, int(memory_gb / 4), 16))
+        return ["-m", "pytest", "-q", "--disable-warnings", "-m", "gpu", "-n", workers, "--dist", "worksteal", *files]
     if part in ("lora", "asr"):
         return [f"bench/{part}.py", *(lora_flags if part == "lora" else asr_flags)(folder, rehearse), *device]
     rows = max(1, int(min(80, memory_gb) / (5 if part == "dragon" else 2.5)))  # GB a row, so that the peer fits
-    size = ["--tiny", "--no_compile"] if rehearse else ["--rows", rows, "--micro_steps", 8, "--steps", 6]
+    size = ["--tiny", "--no_compile"] if rehearse else ["--rows", rows, "--micro_steps", 16, "--steps", 4]
     return ["bench/peers.py", "--models", part, *size, *device]
 
 
@@ -120,14 +121,20 @@ def main(config: Config) -> None:
         raise UserError(f"torch {torch.__version__} sees no CUDA device; --rehearse tries the benchmark on the CPU")
     memory_gb = 8 if config.rehearse else torch.cuda.get_device_properties(0).total_memory / 1e9
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    for i, part in enumerate(config.parts):
-        say(f"\n== {part}")
-        with tempfile.TemporaryDirectory() as folder:
-            words = command(part, Path(folder), config.rehearse, memory_gb)
-            share = SHARES[part] / sum(SHARES[later] for later in config.parts[i:])
-            if fault := finishes(words, max(0.0, deadline - time.monotonic()) * share, folder):
-                say(f"{part} {fault}")
+    with tempfile.TemporaryDirectory() as root, ThreadPoolExecutor(1) as pool:
+        folders = [tempfile.mkdtemp(dir=root) for _ in config.parts]
+        prepared = [  # models and data are made while the tests run
+            pool.submit(command, part, Path(folder), config.rehearse, memory_gb)
+            for part, folder in zip(config.parts, folders, strict=True)
+        ]
+        for i, part in enumerate(config.parts):
+            say(f"\n== {part}")
+            wait(prepared[: 1 if part == "tests" else None])
+            words, start = prepared[i].result(), time.monotonic()
+            share = SHARES[part] / (SHARES[part] + sum(SHARES[later] for later in config.parts[i + 1 :]) * 2 / 3)
+            if fault := finishes(words, max(0.0, deadline - start) * share, folders[i]):
                 faults[part] = fault
+            say(f"{part} {fault or f'took {time.monotonic() - start:.0f} s'}")
     if faults:
         told = "; ".join(f"{part} {fault}" for part, fault in faults.items())
         raise Stop(f"{told}. --parts {' '.join(faults)} gives them all the time")

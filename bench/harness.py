@@ -8,6 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,22 +32,38 @@ class Trained(NamedTuple):
         return statistics.median(row[key] for row in itertools.islice(self.rows, 1, None))
 
 
-def call(*words: object, env: dict[str, str] | None = None) -> tuple[str, float]:
-    """Run Python with these arguments. Returns what it printed, and its seconds from launch to exit."""
-    command, start = [sys.executable, *map(str, words)], time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | (env or {}))
-    if done.returncode:
-        last = done.stderr.strip().rpartition("\n")[2] or "it left no message, so memory may have run out"
-        raise UserError(f"{shlex.join(command[1:])} failed with status {done.returncode}: {last}")
-    return done.stdout, time.perf_counter() - start
+def call(*words: object, env: dict[str, str] | None = None, until: Callable[[], bool] = bool) -> tuple[str, float]:
+    """Run Python with these arguments. Returns what it printed, and its seconds from launch to exit.
+
+    Once `until` holds, it is killed and what it printed is dropped.
+    """
+    command, start, pipe = [sys.executable, *map(str, words)], time.perf_counter(), subprocess.PIPE
+    with subprocess.Popen(
+        command, stdout=pipe, stderr=pipe, text=True, cwd=ROOT, env=os.environ | (env or {})
+    ) as child:
+        said = errors = ""
+        while child.returncode is None and not until():
+            with suppress(subprocess.TimeoutExpired):
+                said, errors = child.communicate(timeout=0.5)
+        status = child.returncode
+        child.kill()
+    if status:
+        last = errors.strip().rpartition("\n")[2] or "it left no message, so memory may have run out"
+        raise UserError(f"{shlex.join(command[1:])} failed with status {status}: {last}")
+    return said, time.perf_counter() - start
 
 
-def train(line: str, *more: object, ranks: int = 1, env: dict[str, str] | None = None) -> Trained:
-    """`line` is a script with its flags. Its run folder is not kept."""
+def train(line: str, *more: object, ranks: int = 1, env: dict[str, str] | None = None, enough: int = 0) -> Trained:
+    """`line` is a script with its flags. Its run folder is not kept. After `enough` rows, it does not get to save."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1", f"--nproc_per_node={ranks}"]
     with tempfile.TemporaryDirectory() as folder:
-        said, seconds = call(*torchrun * (ranks > 1), *shlex.split(line), *more, "--out_dir", folder, env=env)
-        return Trained([row for row in read_rows(Path(folder, "metrics.jsonl")) if "loss" in row], said, seconds)
+
+        def rows() -> list[Row]:
+            return [row for row in read_rows(Path(folder, "metrics.jsonl")) if "loss" in row]
+
+        words = *torchrun * (ranks > 1), *shlex.split(line), *more, "--out_dir", folder
+        said, seconds = call(*words, env=env, until=lambda: 0 < enough <= len(rows()))
+        return Trained(rows(), said, seconds)
 
 
 def random_tokens(folder: str, vocab_size: int, count: int, held_out: int) -> list[object]:

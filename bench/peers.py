@@ -140,7 +140,7 @@ def compare(c: Config, model: Model, peak_flops: float | None) -> None:
         for seed in range(c.seeds):
             ours: list[Any] = [f"{our_line(c, model)} {harness.QUIET} --peak_tflops 1 --seed {seed}", *data]
             for name, words in (("ours", ours), ("transformers", [theirs])):
-                run = harness.train(*words)
+                run = harness.train(*words, enough=c.steps)
                 peak = run.rows[-1].get("peak_memory_bytes") or float("nan")  # unknown on MPS
                 found[name].append((run.median("tokens_per_s"), run.median("mfu"), peak))
                 rate, tflops, peak = medians[name] = [*map(statistics.median, zip(*found[name], strict=True))]

@@ -19,6 +19,11 @@ def test_a_part_that_fails_or_overruns_is_named(tmp_path):
     assert gpu.finishes(["-c", "import time; time.sleep(600)"], 0.1, str(tmp_path)).startswith("was stopped")
 
 
+def test_a_contender_is_stopped_once_it_has_logged_enough():
+    run = harness.train("train_gpt2_muon.py --preset smoke --device cpu --steps 1000000", enough=3)
+    assert [row["step"] for row in run.rows[:3]] == [1, 2, 3]
+
+
 def test_a_share_of_the_matmul_rate_follows_a_machine_whose_speed_moves():
     speeds = [1, 3, 1, 1, 5, 5]  # before each step, and after the last
     steps = [60 * speed for speed in (2, 2, 1, 3, 5)]
