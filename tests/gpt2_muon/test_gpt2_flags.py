@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import fields
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -216,3 +217,30 @@ def test_an_update_that_overflows_the_weights_is_not_saved(tmp_path, text_file):
 def test_bad_flags_are_refused_before_the_data_is_read(tmp_path):
     with pytest.raises(UserError, match="--total_batch 1000"):
         train(tmp_path, tmp_path / "absent.txt", total_batch=1000)
+
+
+def card(gigabytes, ranks=1):
+    return SimpleNamespace(
+        device=torch.device("cuda"), precision="bf16", dtype=torch.bfloat16, size=ranks, highest=int,
+        memory_bytes=lambda: gigabytes * 1e9,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("flags", "machine", "rows"),
+    [
+        ({}, card(85), 64),
+        ({}, card(141), 64),
+        ({}, card(85, ranks=16), 32),
+        ({}, card(24), 21),
+        ({}, card(2), 1),
+        (dict(total_batch=70 * 1024), card(85), 35),
+        (dict(compile=False), card(85), 37),
+        (dict(device_batch=3), card(85), 3),
+    ],
+)
+def test_an_untyped_micro_batch_fills_the_card(flags, machine, rows, monkeypatch):
+    monkeypatch.setattr(script, "missing_compiler", lambda device: None)
+    config = script.resolve(script.Config(preset="gpt2-124m", device="cpu", **flags))
+    script.fit_micro_batch(config, machine)
+    assert script.resolve(config).device_batch == rows

@@ -266,3 +266,30 @@ def test_flash_attention_passes_its_trial(tmp_path):
     with Machine(config) as machine:
         model = train_lora.prepare_model(*train_lora.find_base(config), config, machine, 0)
     assert all(block.attend is train_lora.attend_together for block in model.layers)
+
+
+def test_a_pack_padded_for_a_card_has_the_same_loss_and_gradient(llama, monkeypatch):
+    _, model = build(llama, lora_dropout=0.3)
+    monkeypatch.setattr(train_lora, "put", lambda values, device: torch.as_tensor(values))
+    found = []
+    for device, length in [("cpu", 139), ("cuda", 256)]:
+        machine = SimpleNamespace(device=torch.device(device))
+        pack = train_lora.make_pack(random_examples([100, 41]), machine, [[1], [2]])
+        assert len(pack.ids) == sum(pack.lengths) == length
+        found.append([loss := model(pack), *torch.autograd.grad(loss, model.trained())])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "gigabytes", "tokens"),
+    [({}, 80, 16384), ({}, 16, 8192), ({}, 8, 4096), (dict(micro_tokens=512), 80, 512)],
+)
+def test_untyped_micro_tokens_grow_with_the_card(flags, gigabytes, tokens):
+    config = resolve(Config(preset="gpu", device="cpu", **flags))
+    sizes = dict(hidden_size=2048, intermediate_size=8192, num_hidden_layers=7, num_attention_heads=32)
+    shape = train_lora.read_shape("mine", dict(model_type="llama", vocab_size=32000, **sizes))
+    card = SimpleNamespace(
+        device=torch.device("cuda"), dtype=torch.bfloat16, size=1, memory_bytes=lambda: gigabytes * 1e9
+    )
+    train_lora.plan_memory(shape, config, card)
+    assert config.micro_tokens == tokens and not config.activation_checkpointing

@@ -105,3 +105,10 @@ def test_onednn_is_dropped_for_a_small_fp32_model_until_the_run_ends(precision, 
         machine.expect_varied_lengths(torch.nn.Linear(width, width))
         assert torch.backends.mkldnn.enabled == kept
     assert torch.backends.mkldnn.enabled
+
+
+def test_varied_lengths_go_without_cudnns_attention_until_the_context_ends():
+    with Machine(RunFlags(device="cpu")) as machine:
+        machine.expect_varied_lengths(torch.nn.Linear(1, 1))
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert torch.backends.cuda.cudnn_sdp_enabled()
