@@ -320,7 +320,7 @@ def read_shape(name: str, hf: dict[str, Any]) -> Shape:
 
 
 class Pack:
-    """A micro-batch: examples end to end, with no padding. Each has its own positions and attends only to itself.
+    """A micro-batch: examples end to end. Each has its own positions and attends only to itself.
 
     With `targets` the model returns their summed loss, and without them the logits; either way only at `places`.
     """
@@ -763,6 +763,13 @@ def plan_memory(shape: Shape, config: Config, machine: Machine) -> None:
         warn(message)
     if config.seq_len > shape.context:
         warn(f"--seq_len {config.seq_len} is past the {shape.context} positions that the model was trained on")
+
+
+def agree_on_memory(config: Config, machine: Machine) -> None:
+    """Ranks with unequal memory take the most frugal plan. Under FSDP, different ones would wait for each other."""
+    config.settle(micro_tokens=-machine.highest(-config.micro_tokens))
+    for name in ("fsdp", "activation_checkpointing"):
+        config.settle(**{name: bool(machine.highest(int(getattr(config, name))))})
 
 
 def prepare_model(base: Pretrained, shape: Shape, config: Config, machine: Machine, run_tokens: float) -> Llama:
@@ -1228,6 +1235,7 @@ def main(config: Config) -> Path | None:
     if base and not (config.dry_run and base.on_hub):  # the last of the checks, as it may download a lot
         shape = check_weights(base, shape, config)
     with machine, MLLog(config, machine) as mllog:
+        agree_on_memory(config, machine)
         model = None
         if base and is_timed(config):
             machine.first(lambda: check_out_dir(config, identify(config, base, shape)))

@@ -268,6 +268,13 @@ def test_flash_attention_passes_its_trial(tmp_path):
     assert all(block.attend is train_lora.attend_together for block in model.layers)
 
 
+def test_ranks_with_unequal_memory_take_the_most_frugal_plan():
+    mine, theirs = Config(), iter([-4096, 1, 0])
+    mine.settle(micro_tokens=16384, fsdp=False, activation_checkpointing=True)
+    train_lora.agree_on_memory(mine, SimpleNamespace(highest=lambda number: max(number, next(theirs))))
+    assert (mine.micro_tokens, mine.fsdp, mine.activation_checkpointing) == (4096, True, True)
+
+
 def test_a_pack_padded_for_a_card_has_the_same_loss_and_gradient(llama, monkeypatch):
     _, model = build(llama, lora_dropout=0.3)
     monkeypatch.setattr(train_lora, "put", lambda values, device: torch.as_tensor(values))
