@@ -450,6 +450,22 @@ def use_matmul_convs(net: nn.Module) -> None:
             conv._conv_forward = partial(conv_by_matmul, conv)  # type: ignore[method-assign]
 
 
+def check_matmul_convs(net: nn.Module, machine: Machine) -> None:
+    """On a long filter and a short one. If they disagree with torch's, all go back to that."""
+    convs = [nn.Conv1d(16, 16, taps, 2, 20, groups=2, device="meta") for taps in (40, 3)]
+    draw = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(size, generator=draw).to(machine.device) for size in [(2, 16, 99), (16, 8, 40), (16, 8, 3)]]
+
+    def path(convolve: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda x, *ws: torch.cat([convolve(conv, x, w, None) for conv, w in zip(convs, ws, strict=True)], 2)
+
+    if not machine.fast_path_agrees(
+        "convolutions as matmuls", path(conv_by_matmul), path(nn.Conv1d._conv_forward), inputs
+    ):
+        for layer in net.modules():
+            vars(layer).pop("_conv_forward", None)
+
+
 def drop(x: Tensor, p: float) -> Tensor:
     """Dropout from 16 random bits an entry, which round `p` to a multiple of 1/65,536. The compiler has its own."""
     if torch.compiler.is_compiling() or not 0 < (dropped := round(p * 65536)) < 65536:
@@ -1153,6 +1169,8 @@ def train(
     trained = [p for p in model.parameters() if p.requires_grad]
     if machine.device.type == "cpu":
         use_quick_dropout(model.net)
+    if machine.device.type == "cuda":
+        check_matmul_convs(model.net, machine)
     if compiled := machine.should_compile(run_flops=0):  # on a CPU the compiled layers are no faster, so no run gains
         for layer in model.net.base_model.encoder.layers:
             # Inductor ties w2v-BERT's convolutions and attention to one length, so each batch would be compiled anew.

@@ -442,11 +442,11 @@ class LanguageModel(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.config, self.vocab_size = config, config.vocab_size or 0
+        self.config, self.vocab_size, self.fused_loss = config, config.vocab_size or 0, True
 
     def predict(self, x: Tensor, weight: Tensor, targets: Tensor | None, softcap: float = 0.0) -> Tensor:
         """The end of a forward pass, from the last features and the output matrix."""
-        if targets is None or not compiling_in_bf16(x):
+        if targets is None or not (self.fused_loss and compiling_in_bf16(x)):
             return scored(self.project(x, weight, softcap), targets)
         x, weight = x.flatten(0, -2).bfloat16(), pad_rows(weight).bfloat16()
         return HeadLoss.apply(x, weight, targets.flatten(), self.vocab_size, softcap).view_as(targets)
@@ -577,6 +577,19 @@ def check_attention(model: LanguageModel, machine: Machine) -> None:
         for layer in model.modules():
             if isinstance(layer, Attention | GPT2Attention):
                 layer.attend = plain_attend
+
+
+def check_loss(model: LanguageModel, machine: Machine) -> None:
+    x, W = trial_inputs(model.config, machine, 192)[0].flatten(2)[0].split([64, 128])
+    targets, softcap = torch.arange(64, device=x.device), model.config.softcap * (model.config.arch == "speedrun")
+
+    def plain(x: Tensor, W: Tensor) -> Tensor:
+        logits = wide(x @ W[:100].T)
+        return scored(softcap * torch.tanh(logits / softcap) if softcap else logits, targets)
+
+    model.fused_loss = machine.fast_path_agrees(
+        "the fused loss", lambda x, W: HeadLoss.apply(x, W, targets, 100, softcap), plain, [x, W / x.size(1) ** 0.5]
+    )
 
 
 # ---- Model: the speedrun transformer ----
@@ -1271,6 +1284,8 @@ def count_memory(config: Config, machine: Machine) -> tuple[LanguageModel, float
     moments = 2 * count - (2 - 1 / machine.size) * matrices * (config.optimizer == "muon")
     layers = 1 if config.grad_checkpoint else config.n_layer
     per_token = layers * (24 * config.n_embd + 3 * config.mlp_width * machine.dtype.itemsize)
+    if config.arch == "fela":  # the plain scan's squares, in every fourth layer
+        per_token += math.ceil(layers / 4) * 14 * config.n_head * min(config.gla_chunk, config.seq_len)
     per_logit = 14
     if machine.device.type == "cuda":
         compiles = config.compile is not False and not missing_compiler(machine.device)
@@ -1436,6 +1451,8 @@ def train(config: Config, machine: Machine, run: Run, model: LanguageModel, data
     compiled = machine.should_compile(model.flops_per_token() * config.total_batch * config.steps)
     if machine.device.type != "cpu":
         model.use_fast_paths(machine, compiled)
+    if compiled and machine.device.type == "cuda" and machine.precision == "bf16":
+        check_loss(model, machine)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if machine.size > 1 else None
     # A CPU's tanh goes through exp, which is several times faster. A GPU takes its own instruction for exp, and one
     # of those a logit: an online softmax would take three.

@@ -358,3 +358,13 @@ def test_a_convolution_by_matmul_is_torchs(shape, length):
     assert "Convolution" in wanted.grad_fn.name() and "Convolution" not in found.grad_fn.name()
     ours, theirs = ([y, *torch.autograd.grad(y, [x, *conv.parameters()], probe)] for y in (found, wanted))
     torch.testing.assert_close(ours, theirs)
+
+
+def test_convolutions_by_matmul_pass_their_trial_and_wrong_ones_are_left_out(monkeypatch):
+    conv, machine = torch.nn.Conv1d(2, 2, 3), Machine(asr.Config(device="cpu", precision="bf16"))
+    asr.use_matmul_convs(conv)
+    asr.check_matmul_convs(conv, machine)
+    assert "Convolution" not in conv(torch.ones(1, 2, 5)).grad_fn.name()
+    monkeypatch.setattr(asr, "conv_by_matmul", lambda *args, real=asr.conv_by_matmul: real(*args).flip(2))
+    asr.check_matmul_convs(conv, machine)
+    assert "Convolution" in conv(torch.ones(1, 2, 5)).grad_fn.name()

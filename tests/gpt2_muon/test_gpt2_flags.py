@@ -236,6 +236,8 @@ def card(gigabytes, ranks=1):
         ({}, card(2), 1),
         (dict(total_batch=70 * 1024), card(85), 35),
         (dict(compile=False), card(85), 37),
+        (dict(arch="fela"), card(85), 64),
+        (dict(arch="fela", gla_chunk=1024), card(85), 47),
         (dict(device_batch=3), card(85), 3),
     ],
 )

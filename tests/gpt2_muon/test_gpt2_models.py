@@ -363,3 +363,13 @@ def test_the_loss_of_a_gpu_is_torchs_cross_entropy(softcap, size):
     logits = (size * x @ W.T)[:, :50]
     wanted = F.cross_entropy(softcap * (logits / softcap).tanh() if softcap else logits, targets, reduction="none")
     assert_same(script.HeadLoss.apply(size * x, W, targets, 50, softcap), wanted, [x, W])
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_fused_loss_passes_its_trial_and_a_wrong_one_is_left_out(arch, monkeypatch):
+    model, machine = random_model(arch), Machine(script.Config(device="cpu", precision="bf16"))
+    script.check_loss(model, machine)
+    assert model.fused_loss
+    monkeypatch.setattr(script.HeadLoss, "apply", lambda *args, real=script.HeadLoss.apply: 1.2 * real(*args))
+    script.check_loss(model, machine)
+    assert not model.fused_loss
