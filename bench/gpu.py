@@ -2,9 +2,9 @@
 
     python bench/gpu.py
 
-First the GPU tests, then tokens per second, MFU and peak memory of each torch script beside its transformers peer. It
-downloads nothing: models are random and data is generated. A part that fails or outlasts its share of --minutes is
-named, and the rest go on. Most of the time is compilation, which a second run finds cached.
+First the quicker GPU tests, then tokens per second, MFU and peak memory of each torch script beside its transformers
+peer. It downloads nothing: models are random and data is generated. A part that fails or outlasts its share of
+--minutes is named, and the rest go on. Much of the time is compilation, which a second run finds cached.
 """
 
 import sys
@@ -30,14 +30,14 @@ from common.console import Stop, UserError, launch, say
 from data.speech import write_lines
 
 Part = Literal["tests", "gpt2", "lora", "asr", "speedrun", "dragon"]
-SHARES: dict[Part, int] = {"tests": 6, "gpt2": 2, "lora": 2, "asr": 2, "speedrun": 3, "dragon": 5}
+SHARES: dict[Part, int] = {"tests": 9, "gpt2": 6, "lora": 3, "asr": 3, "speedrun": 6, "dragon": 11}
 
 
 @dataclass(kw_only=True)
 class Config(flags.Flags):
     parts: tuple[Part, ...] = tuple(SHARES)
-    """tests is `pytest -m gpu`. lora and asr are their benchmarks, and the others are those of bench/peers.py."""
-    minutes: float = 9.5
+    """tests is `pytest -m 'gpu and not slow'`. lora and asr are their benchmarks; the rest are bench/peers.py's."""
+    minutes: float = 9.8
     """For all parts together. Each may overrun its share a little, and what it leaves goes to the later ones."""
     rehearse: bool = False
     """On the CPU and at toy sizes, to try the benchmark itself."""
@@ -87,11 +87,11 @@ def command(part: Part, folder: Path, rehearse: bool, memory_gb: float) -> list[
     if part == "tests":
         files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if b"mark.gpu" in path.read_bytes()]
         workers = max(1, min(os.cpu_count() or 1, int(memory_gb / 4), 16))
-        return ["-m", "pytest", "-q", "--disable-warnings", "-m", "gpu", "-n", workers, "--dist", "worksteal", *files]
+        return ["-m", "pytest", "-q", "--disable-warnings", "-m", "gpu and not slow", "-n", workers, *files]
     if part in ("lora", "asr"):
         return [f"bench/{part}.py", *(lora_flags if part == "lora" else asr_flags)(folder, rehearse), *device]
     rows = max(1, int(min(80, memory_gb) / (5 if part == "dragon" else 2.5)))  # GB a row, so that the peer fits
-    size = ["--tiny", "--no_compile"] if rehearse else ["--rows", rows, "--micro_steps", 16, "--steps", 4]
+    size = ["--tiny", "--no_compile"] if rehearse else ["--rows", rows, "--micro_steps", 16, "--steps", 3]
     return ["bench/peers.py", "--models", part, *size, *device]
 
 

@@ -20,6 +20,7 @@ def test_a_run_follows_the_cpu(tmp_path, corpus, family):
         assert curve(tmp_path / "cuda", key) == pytest.approx(curve(tmp_path / "cpu", key), rel=tolerance)
 
 
+@pytest.mark.slow
 def test_a_deterministic_resume_is_exact(tmp_path, corpus):
     model = save_model(tmp_path / "model", "wav2vec2")
     for name, more in [("whole", {}), ("parts", dict(stop_at=3)), ("parts", {})]:

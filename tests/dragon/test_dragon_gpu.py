@@ -31,6 +31,7 @@ def test_the_compiled_model_has_the_gradients_of_the_plain_one_on_a_cpu(flags, f
     assert not {name: x for name, x in gaps.items() if x > (0.1 if wanted[name].numel() > 16 else 0.3)}
 
 
+@pytest.mark.slow
 def test_a_deterministic_resume_is_exact(tmp_path, text_file):
     flags = ["--preset", "smoke", *SIZES.split(), "--layers_config", "l", "--data", text_file, "--steps", 8]
     for name, more in [("whole", []), ("parts", ["--stop_at", 4]), ("parts", [])]:

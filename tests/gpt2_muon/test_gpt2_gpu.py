@@ -12,7 +12,7 @@ SIZE = ["--preset", "smoke", "--n_embd", 256, "--seq_len", 512, "--total_batch",
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("precision", ["auto", "fp16"])
+@pytest.mark.parametrize("precision", ["auto", pytest.param("fp16", marks=pytest.mark.slow)])
 def test_the_fast_paths_are_taken_and_follow_the_cpu(tmp_path, text_file, arch, precision):
     flags = [*SIZE, "--data", text_file, "--arch", arch]
     launch(SCRIPT, *flags, "--out_dir", tmp_path / "cpu", "--device", "cpu", "--precision", "fp32")
@@ -22,7 +22,7 @@ def test_the_fast_paths_are_taken_and_follow_the_cpu(tmp_path, text_file, arch, 
     assert curve(tmp_path / "gpu", "val_loss")[-1] == pytest.approx(curve(tmp_path / "cpu", "val_loss")[-1], rel=0.15)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", ["gpt2", *(pytest.param(arch, marks=pytest.mark.slow) for arch in ARCHS[:2])])
 def test_a_deterministic_resume_is_exact(tmp_path, text_file, arch):
     flags = [*SIZE, "--data", text_file, "--arch", arch, "--deterministic"]
     for name, more in [("whole", []), ("parts", ["--stop_at", 5]), ("parts", [])]:

@@ -20,6 +20,7 @@ def test_a_compiled_run_follows_the_cpu(tmp_path, records):
         assert curve(tmp_path / "gpu", key) == pytest.approx(curve(tmp_path / "cpu", key), rel=tolerance)
 
 
+@pytest.mark.slow
 def test_a_deterministic_resume_is_exact(tmp_path, records):
     model = save_model(tmp_path / "model", head_dim=64)
     for name, more in [("whole", {}), ("parts", dict(stop_at=4)), ("parts", {})]:
