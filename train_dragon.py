@@ -487,7 +487,7 @@ BASE_WIDTHS = {
 }
 MUON = ("muon", "muon_moonlight", "normuon", "muon_modded")
 HYPERBALL = ("adamh", "ademamixh")
-MICRO_BATCH_TOKENS = 16_384  # an estimate of what 80 GB hold at d_model 1024
+MICRO_BATCH_TOKENS = 16_384  # the reference model then peaks at 42 GB
 
 PRESETS: dict[str, dict[str, Any]] = {
     "smoke": dict(

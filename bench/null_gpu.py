@@ -94,7 +94,9 @@ def counting_traffic(moved: Counter[str]) -> Iterator[None]:
             return out
 
     def generated(kernel: Any, *args: Any, run: Any = CachingAutotuner.run, **kwargs: Any) -> Any:
-        if not (name := kernel.inductor_meta["kernel_name"]).startswith("triton_tem"):  # FlexAttention's templates
+        if not (name := kernel.inductor_meta["kernel_name"]).startswith("triton_"):  # one of our own
+            note(name, [*{id(x): x for x in args}.values()])
+        elif not name.startswith("triton_tem"):  # FlexAttention's templates
             moved[name] += int(1e9 * kernel.inductor_meta.get("kernel_num_gb", 0))
         return run(kernel, *args, **kwargs)
 

@@ -1,6 +1,6 @@
 """A short causal convolution, its SiLU and each head's norm, as Triton kernels. Importing this needs Triton.
 
-Compiled code goes over the activations about twice as often. A token has C channels, in heads of W.
+A token has C channels, in heads of W.
 """
 
 from typing import Any
