@@ -108,7 +108,8 @@ def train_peer(c: Config, model: Model) -> None:
     from common.devices import Machine
 
     machine, (_, _, T, V) = Machine(flags.RunFlags(device=c.device, precision=c.precision)), c.shape(model)
-    net, flops = peer_model(c, model)
+    with machine.device:  # a card draws the weights in no time
+        net, flops = peer_model(c, model)
     net.to(machine.device).train()
     optimizer = torch.optim.AdamW(net.parameters(), 1e-4, fused=True)
     forward = torch.compile(net) if c.compile_peer else net
