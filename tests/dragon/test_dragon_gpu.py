@@ -28,7 +28,7 @@ def test_the_compiled_model_has_the_gradients_of_the_plain_one_on_a_cpu(flags, f
     fast, found = gradients(flags, "--device cuda --precision bf16 --compile")
     assert {"gdn", "conv"} <= fast
     gaps = {name: gap(found[name], wanted[name]) for name in wanted}
-    assert not {name: x for name, x in gaps.items() if x > (0.1 if wanted[name].numel() > 16 else 0.3)}
+    assert not {name: x for name, x in gaps.items() if not x <= (0.1 if wanted[name].numel() > 16 else 0.3)}
 
 
 @pytest.mark.slow

@@ -42,4 +42,4 @@ def test_the_compiled_model_has_the_gradients_of_the_plain_one_on_a_cpu(arch):
         found.append([x.detach().cpu() for x in (loss, *torch.autograd.grad(loss, list(model.parameters())))])
     names = ["loss", *dict(model.named_parameters())]
     gaps = {name: float((b - a).norm() / a.norm()) for name, a, b in zip(names, *found, strict=True)}
-    assert not {name: x for name, x in gaps.items() if x > 0.1 and not name.endswith("k.bias")}  # that one's is 0
+    assert not {name: x for name, x in gaps.items() if not (x <= 0.1 or name.endswith("k.bias"))}  # that one's is 0
