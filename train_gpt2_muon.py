@@ -579,6 +579,11 @@ def check_attention(model: LanguageModel, machine: Machine) -> None:
                 layer.attend = plain_attend
 
 
+def can_fuse_loss(model: LanguageModel, machine: Machine) -> bool:
+    """Would the compiled model reach `HeadLoss`? A softmax in two parts does not."""
+    return machine.device.type == "cuda" and machine.precision == "bf16" and getattr(model, "rare_head", None) is None
+
+
 def check_loss(model: LanguageModel, machine: Machine) -> None:
     x, W = trial_inputs(model.config, machine, 192)[0].flatten(2)[0].split([64, 128])
     targets, softcap = torch.arange(64, device=x.device), model.config.softcap * (model.config.arch == "speedrun")
@@ -1289,7 +1294,7 @@ def count_memory(config: Config, machine: Machine) -> tuple[LanguageModel, float
     per_logit = 14
     if machine.device.type == "cuda":
         compiles = config.compile is not False and not missing_compiler(machine.device)
-        per_logit = 4 if compiles and machine.precision == "bf16" and not config.common_ids else 20
+        per_logit = 4 if compiles and can_fuse_loss(model, machine) else 20
     per_token += 4 * config.n_layer * config.n_embd + per_logit * model.vocab_size
     return model, 4 * (2 * count + moments), per_token  # weights, gradients and moments are fp32
 
@@ -1297,10 +1302,8 @@ def count_memory(config: Config, machine: Machine) -> tuple[LanguageModel, float
 def fit_micro_batch(config: Config, machine: Machine) -> None:
     """Fill a card, as small micro-batches leave it waiting for the host."""
     if machine.device.type == "cuda":
-        (_, state, per_token), rows = (
-            count_memory(config, machine),
-            config.total_batch // config.seq_len // machine.size,
-        )
+        _, state, per_token = count_memory(config, machine)
+        rows = config.total_batch // config.seq_len // machine.size
         tokens = min(MICRO_BATCH_TOKENS, (0.7 * machine.memory_bytes() - state) / per_token)
         micro_steps = machine.highest(math.ceil(rows / max(1, tokens // config.seq_len)))
         config.choose(device_batch=math.ceil(rows / micro_steps))
@@ -1451,7 +1454,7 @@ def train(config: Config, machine: Machine, run: Run, model: LanguageModel, data
     compiled = machine.should_compile(model.flops_per_token() * config.total_batch * config.steps)
     if machine.device.type != "cpu":
         model.use_fast_paths(machine, compiled)
-    if compiled and machine.device.type == "cuda" and machine.precision == "bf16":
+    if compiled and can_fuse_loss(model, machine):
         check_loss(model, machine)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if machine.size > 1 else None
     # A CPU's tanh goes through exp, which is several times faster. A GPU takes its own instruction for exp, and one

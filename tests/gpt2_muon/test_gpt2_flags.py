@@ -246,3 +246,11 @@ def test_an_untyped_micro_batch_fills_the_card(flags, machine, rows, monkeypatch
     config = script.resolve(script.Config(preset="gpt2-124m", device="cpu", **flags))
     script.fit_micro_batch(config, machine)
     assert script.resolve(config).device_batch == rows
+
+
+@pytest.mark.parametrize(
+    ("flags", "fuses"), [({}, True), (dict(common_ids=100), False), (dict(common_ids=100, arch="gpt2"), True)]
+)
+def test_the_fused_loss_is_tried_where_it_is_used(flags, fuses):
+    model = script.build_model(script.Config(preset="smoke", device="cpu", **flags))
+    assert script.can_fuse_loss(model, card(85)) == fuses
