@@ -166,7 +166,10 @@ def main(c: Config) -> None:
         rows = itertools.chain(*[recordings(name, columns) for name in c.data])
         machine = Machine(flags.RunFlags(device=c.device, precision=c.precision))
         model, decoder = load(c, machine)
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it would make new kernels for each length
+        if machine.device.type == "cuda":
+            asr.use_matmul_convs(model.net)  # a model from a checkpoint does not have them yet
+            asr.check_matmul_convs(model.net, machine)
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it would make new kernels for each length
         sink: contextlib.AbstractContextManager[IO[bytes]] = replacing(out) if out else contextlib.nullcontext(lines)
         with sink as file:
             for row in rows:
