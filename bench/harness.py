@@ -32,7 +32,9 @@ class Trained(NamedTuple):
         return statistics.median(row[key] for row in itertools.islice(self.rows, 1, None))
 
 
-def call(*words: object, env: dict[str, str] | None = None, until: Callable[[], bool] = bool) -> tuple[str, float]:
+def call(
+    *words: object, env: dict[str, str] | None = None, until: Callable[[], bool] | None = None
+) -> tuple[str, float]:
     """Run Python with these arguments. Returns what it printed, and its seconds from launch to exit.
 
     Once `until` holds, it is killed and what it printed is dropped.
@@ -42,9 +44,9 @@ def call(*words: object, env: dict[str, str] | None = None, until: Callable[[], 
         command, stdout=pipe, stderr=pipe, text=True, cwd=ROOT, env=os.environ | (env or {})
     ) as child:
         said = errors = ""
-        while child.returncode is None and not until():
+        while child.returncode is None and not (until and until()):
             with suppress(subprocess.TimeoutExpired):
-                said, errors = child.communicate(timeout=0.5)
+                said, errors = child.communicate(timeout=0.5 if until else None)  # a timeout blurs the exit's time
         status = child.returncode
         child.kill()
     if status:
@@ -62,7 +64,7 @@ def train(line: str, *more: object, ranks: int = 1, env: dict[str, str] | None =
             return [row for row in read_rows(Path(folder, "metrics.jsonl")) if "loss" in row]
 
         words = *torchrun * (ranks > 1), *shlex.split(line), *more, "--out_dir", folder
-        said, seconds = call(*words, env=env, until=lambda: 0 < enough <= len(rows()))
+        said, seconds = call(*words, env=env, until=(lambda: len(rows()) >= enough) if enough else None)
         return Trained(rows(), said, seconds)
 
 

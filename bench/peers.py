@@ -110,7 +110,7 @@ def train_peer(c: Config, model: Model) -> None:
     machine, (_, _, T, V) = Machine(flags.RunFlags(device=c.device, precision=c.precision)), c.shape(model)
     with machine.device:  # a card draws the weights in no time
         net, flops = peer_model(c, model)
-    net.to(machine.device).train()
+    net.train()
     optimizer = torch.optim.AdamW(net.parameters(), 1e-4, fused=True)
     forward = torch.compile(net) if c.compile_peer else net
     tuning = settings_compiled_together() if (model, machine.device.type) == ("dragon", "cuda") else nullcontext()
