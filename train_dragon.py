@@ -1407,7 +1407,20 @@ class KeyProducts(torch.autograd.Function):
     def backward(ctx: Any, d_qk: Tensor, d_kk: Tensor) -> tuple[Tensor, Tensor]:
         q, k = ctx.saved_tensors
         with full_precision(q):
-            return d_qk @ k, (d_qk.mT @ q).add_(d_kk @ k).add_(d_kk.mT @ k)
+            return d_qk @ k, (d_qk.mT @ q).add_((d_kk + d_kk.mT) @ k)
+
+
+def triangular_inverse(x: Tensor) -> Tensor:
+    """(I + L)^-1, where L is x below its diagonal. By halves, since a CPU solves one matrix at a time, and slowly."""
+    half, odd = divmod(x.size(-1), 2)
+    if odd or half < 8 or not x.is_cpu:
+        eye = torch.eye(x.size(-1), dtype=x.dtype, device=x.device)
+        return torch.linalg.solve_triangular(x.mT, eye, upper=True, unitriangular=True).mT  # comes out by rows
+    first, second = triangular_inverse(torch.stack([x[..., :half, :half], x[..., half:, half:]]))
+    inverse = torch.zeros_like(x)
+    inverse[..., :half, :half], inverse[..., half:, half:] = first, second
+    inverse[..., half:, :half] = (second @ x[..., half:, :half] @ first).neg_()
+    return inverse
 
 
 @opaque
@@ -1418,8 +1431,7 @@ def delta_chunks_forward(state: Tensor, chunks: list[Tensor]) -> list[Tensor]:
     diagonal. q and k have decayed from the chunk's start, and k_end to its end, where `keep` of S is left.
     """
     v, kk, q, k, qk, beta, k_end, keep = chunks  # (N, B * H, C, ...)
-    eye = torch.eye(kk.size(-1), dtype=kk.dtype, device=kk.device)
-    inverse = torch.linalg.solve_triangular(kk.mT, eye, upper=True, unitriangular=True).mT  # comes out by rows
+    inverse = triangular_inverse(kk)
     out, errors, corrections = (torch.empty_like(v) for _ in range(3))
     states = state.new_empty(len(v) + 1, *state.shape)
     states[0] = state

@@ -40,6 +40,15 @@ def test_delta_rule_matches_the_recurrence(T, K, decay, per_channel, segmented):
     assert_same(dragon.delta_rule(*args, ctx), delta_loop(*args, ctx.pos), inputs)
 
 
+@pytest.mark.parametrize("size", [1, 15, 16, 17, 34, 60, 64])
+@pytest.mark.parametrize(("beta", "spread"), [(1, 3), (1, 0.05), (1.99, 0.05), (1.99, 0)])
+def test_triangular_inverse_in_fp32_matches_a_general_one_in_fp64_even_if_keys_repeat(size, beta, spread):
+    common, own = leaves((2, 3, 1, 40), (2, 3, size, 40))
+    k = F.normalize(common + spread * own, dim=-1).detach().float()
+    kk = beta * k @ k.mT
+    assert gap(dragon.triangular_inverse(kk), torch.linalg.inv(kk.double().tril(-1) + torch.eye(size))) < 2e-5
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_delta_rule_stays_in_fp32_both_ways_under_autocast(compiled):
     q, k, v, g, beta = inputs = [x.float() for x in leaves(*[(2, 150, 2, 4)] * 3, (2, 150, 2), (2, 150, 2))]
