@@ -445,7 +445,8 @@ class LanguageModel(nn.Module):
         self.config, self.vocab_size, self.fused_loss = config, config.vocab_size or 0, True
 
     def predict(self, x: Tensor, weight: Tensor, targets: Tensor | None, softcap: float = 0.0) -> Tensor:
-        """The end of a forward pass, from the last features and the output matrix."""
+        """The end of a forward pass, from the last features and the output matrix. On a GPU, `HeadLoss` does the work
+        of `project` and `scored`, unless `check_loss` finds that an edit has set them apart."""
         if targets is None or not (self.fused_loss and compiling_in_bf16(x)):
             return scored(self.project(x, weight, softcap), targets)
         x, weight = x.flatten(0, -2).bfloat16(), pad_rows(weight).bfloat16()
@@ -585,16 +586,21 @@ def can_fuse_loss(model: LanguageModel, machine: Machine) -> bool:
 
 
 def check_loss(model: LanguageModel, machine: Machine) -> None:
-    x, W = trial_inputs(model.config, machine, 192)[0].flatten(2)[0].split([64, 128])
-    targets, softcap = torch.arange(64, device=x.device), model.config.softcap * (model.config.arch == "speedrun")
+    """`HeadLoss` stands in for `project` and `scored`. In fp64 the trial notices even a slight edit to those."""
+    V, draw = model.vocab_size, torch.Generator().manual_seed(0)
+    x, W = torch.randn(32 + V, 8, generator=draw, dtype=torch.float64).to(machine.device).split([32, V])
+    targets = torch.tensor([IGNORE, V - 1, *(i % V for i in range(30))], device=machine.device)
+    softcap = model.config.softcap * (model.config.arch == "speedrun")
 
     def plain(x: Tensor, W: Tensor) -> Tensor:
-        logits = wide(x @ W[:100].T)
-        return scored(softcap * torch.tanh(logits / softcap) if softcap else logits, targets)
+        return scored(model.project(x[None], W, softcap), targets[None])[0]
 
-    model.fused_loss = machine.fast_path_agrees(
-        "the fused loss", lambda x, W: HeadLoss.apply(x, W, targets, 100, softcap), plain, [x, W / x.size(1) ** 0.5]
-    )
+    def fused(x: Tensor, W: Tensor) -> Tensor:
+        if plain(x.detach(), W.detach()).requires_grad:
+            raise NotImplementedError("it would leave the weights in `project` untrained")
+        return HeadLoss.apply(x, pad_rows(W), targets, V, softcap)
+
+    model.fused_loss = machine.fast_path_agrees("the fused loss", fused, plain, [4 * x, W], tolerance=1e-6)
 
 
 # ---- Model: the speedrun transformer ----

@@ -302,13 +302,14 @@ class Machine(World):
 
     def fast_path_agrees(
         self, name: str, fast: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: Sequence[Tensor],
-        tune_at: tuple[int, int] | None = None,
+        tune_at: tuple[int, int] | None = None, tolerance: float | None = None,
     ) -> bool:  # fmt: skip
         """Compare a kernel with its plain twin, forward and backward, and say which all ranks will use.
 
         For a kernel that tunes itself, `tune_at` is a micro-batch's rows and length. The winning settings are compared.
         """
-        tolerance, results = 1e-2 if self.precision == "fp32" else 5e-2, []  # Triton's fp32 products are TF32
+        tolerance = tolerance or (1e-2 if self.precision == "fp32" else 5e-2)  # Triton's fp32 products are TF32
+        results = []
         try:
             if tune_at:
                 tune(self.autocast()(fast), inputs, *tune_at)

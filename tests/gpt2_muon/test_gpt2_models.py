@@ -373,3 +373,19 @@ def test_the_fused_loss_passes_its_trial_and_a_wrong_one_is_left_out(arch, monke
     monkeypatch.setattr(script.HeadLoss, "apply", lambda *args, real=script.HeadLoss.apply: 1.2 * real(*args))
     script.check_loss(model, machine)
     assert not model.fused_loss
+
+
+@pytest.mark.parametrize("edit", ["scale", "clamp", "learned scale", "z-loss", "smoothing"])
+def test_the_fused_loss_gives_way_to_a_slight_edit_of_what_it_stands_in_for(edit, monkeypatch):
+    model, machine = random_model("gpt2"), Machine(script.Config(device="cpu", precision="bf16"))
+    project, scored, one = model.project, script.scored, torch.ones((), requires_grad=True)
+    where, name, edited = {
+        "scale": (model, "project", lambda *args: 1.001 * project(*args)),
+        "clamp": (model, "project", lambda *args: project(*args).clamp(-30, 30)),
+        "learned scale": (model, "project", lambda *args: one * project(*args)),
+        "z-loss": (script, "scored", lambda z, targets: scored(z, targets) + 1e-5 * z.logsumexp(-1) ** 2),
+        "smoothing": (script, "scored", lambda z, targets: scored(z, targets) - 1e-3 * z.log_softmax(-1).mean(-1)),
+    }[edit]
+    monkeypatch.setattr(where, name, edited)
+    script.check_loss(model, machine)
+    assert not model.fused_loss
