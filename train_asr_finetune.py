@@ -446,7 +446,9 @@ def conv_by_matmul(conv: nn.Conv1d, x: Tensor, weight: Tensor, bias: Tensor | No
 def use_matmul_convs(net: nn.Module) -> None:
     """For CUDA. cuDNN plans each new length anew, and takes half of a step over the positional convolution."""
     for conv in net.modules():
-        if isinstance(conv, nn.Conv1d) and not 1 < conv.groups == conv.in_channels:  # torch has its own for those
+        if not isinstance(conv, nn.Conv1d) or 1 < conv.groups == conv.in_channels:  # torch has its own for those
+            continue
+        if conv.dilation == (1,) and conv.padding_mode == "zeros" and not isinstance(conv.padding, str):
             conv._conv_forward = partial(conv_by_matmul, conv)  # type: ignore[method-assign]
 
 

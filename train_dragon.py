@@ -1122,8 +1122,8 @@ class Conv(nn.Module):
         return (y if self.bias is None else y + self.bias).view(x.shape)
 
     def activated(self, x: Tensor, ctx: Context, length: float) -> Tensor:
-        """The SiLU of a depthwise one without bias, on x (B, T, H, K). Each head gets this length, unless it is 0."""
-        if "conv" in ctx.fast:
+        """Its SiLU, on x (B, T, H, K). Each head gets this length, unless it is 0."""
+        if "conv" in ctx.fast and self.bias is None and self.weight.size(1) == 1:
             from common.short_conv import ShortConv
 
             return ShortConv.apply(x.contiguous(), self.weight[:, 0].T.flip(0).contiguous(), ctx.pos, length)

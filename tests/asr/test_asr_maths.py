@@ -360,6 +360,14 @@ def test_a_convolution_by_matmul_is_torchs(shape, length):
     torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("shape", [dict(dilation=2), dict(padding=2, padding_mode="reflect"), dict(padding="same")])
+def test_a_convolution_that_is_no_plain_matmul_stays_torchs(shape):
+    conv, x = torch.nn.Conv1d(2, 2, 3, **shape), torch.randn(1, 2, 9)
+    wanted = conv(x)
+    asr.use_matmul_convs(conv)
+    assert conv(x).equal(wanted)
+
+
 def test_convolutions_by_matmul_pass_their_trial_and_wrong_ones_are_left_out(monkeypatch):
     conv, machine = torch.nn.Conv1d(2, 2, 3), Machine(asr.Config(device="cpu", precision="bf16"))
     asr.use_matmul_convs(conv)

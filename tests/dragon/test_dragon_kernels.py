@@ -62,6 +62,14 @@ def test_delta_rule_stays_in_fp32_both_ways_under_autocast(compiled):
     assert max(map(gap, (out, *found), (expected, *wanted))) < 1e-5
 
 
+@pytest.mark.parametrize("form", [dict(bias=True), dict(group=2)])
+def test_a_convolution_that_the_fused_kernel_cannot_do_takes_the_plain_path(form):
+    conv, x = dragon.Conv(8, **form).to_empty(device="cpu"), torch.randn(2, 9, 2, 4)
+    for weight in conv.parameters():
+        torch.nn.init.normal_(weight)
+    assert conv.activated(x, context(9, False, fast=["conv"]), 0.0).equal(F.silu(conv(x, context(9, False))))
+
+
 @pytest.mark.parametrize("segmented", [False, True])
 @pytest.mark.parametrize(("T", "G", "R", "decay"), [(3, 4, 1, 1), (150, 2, 1, 0.05), (70, 1, 3, 0.3), (70, 4, 1, 60)])
 def test_linear_scan_matches_the_recurrence(T, G, R, decay, segmented):
