@@ -103,7 +103,7 @@ class Config(flags.RunFlags):
     older GPUs, else fp32."""
     micro_tokens: int = 4096
     """At most this many tokens at a time on each rank; a longer example goes alone. It does not change the result.
-    On CUDA the default is up to four times as many, if they fit."""
+    On CUDA the default is 8,192 or 16,384, if so many fit."""
     pack: bool = True
     """Lay examples end to end, up to --micro_tokens. Off, they go one at a time. It does not change the result."""
     activation_checkpointing: bool | None = None
@@ -745,11 +745,9 @@ def plan_memory(shape: Shape, config: Config, machine: Machine) -> None:
         config.settle(activation_checkpointing=sum(needs(shards, False, tokens).values()) > 0.8 * memory)
     if machine.device.type == "cuda" and config.pack and config.preset != "mlperf" and not config.typed("micro_tokens"):
         for more in (8192, 16384):  # the host's time follows the count of micro-batches, and the card waits for it
-            if (
-                more > tokens
-                and sum(needs(shards, bool(config.activation_checkpointing), more).values()) < 0.6 * memory
-            ):
-                config.settle(micro_tokens=(tokens := more))
+            if sum(needs(shards, bool(config.activation_checkpointing), more).values()) < 0.6 * memory:
+                config.settle(micro_tokens=more)
+                tokens = max(tokens, more)
     say(f"model: {config.model}, {frozen:,} frozen parameters and {trained:,} in adapters")
     for n in [shards] + [8] * (config.dry_run and shards == 1 and frozen * size > 1e10):
         parts = needs(n, bool(config.activation_checkpointing), tokens)

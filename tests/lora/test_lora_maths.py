@@ -289,7 +289,14 @@ def test_a_pack_padded_for_a_card_has_the_same_loss_and_gradient(llama, monkeypa
 
 @pytest.mark.parametrize(
     ("flags", "gigabytes", "tokens"),
-    [({}, 80, 16384), ({}, 16, 8192), ({}, 8, 4096), (dict(micro_tokens=512), 80, 512)],
+    [
+        ({}, 80, 16384),
+        ({}, 16, 8192),
+        ({}, 8, 4096),
+        (dict(micro_tokens=512), 80, 512),
+        (dict(seq_len=16384), 80, 16384),
+        (dict(seq_len=10000), 16, 8192),
+    ],
 )
 def test_untyped_micro_tokens_grow_with_the_card(flags, gigabytes, tokens):
     config = resolve(Config(preset="gpu", device="cpu", **flags))
