@@ -1293,14 +1293,15 @@ def count_memory(config: Config, machine: Machine) -> tuple[LanguageModel, float
     count = sum(p.numel() for p in model.parameters())
     matrices = sum(layer.weight.numel() for layer in model.blocks.modules() if isinstance(layer, nn.Linear))
     moments = 2 * count - (2 - 1 / machine.size) * matrices * (config.optimizer == "muon")
-    layers = 1 if config.grad_checkpoint else config.n_layer
-    per_token = layers * (24 * config.n_embd + 3 * config.mlp_width * machine.dtype.itemsize)
+    layers = 2 if config.grad_checkpoint else config.n_layer + 1  # a block's backward pass takes as much as one more
+    on_card = machine.device.type == "cuda"
+    compiles = on_card and config.compile is not False and not missing_compiler(machine.device)
+    per_token = layers * ((14 if compiles else 24) * config.n_embd + 3 * config.mlp_width * machine.dtype.itemsize)
     if config.arch == "fela":  # the plain scan's squares, in every fourth layer
         per_token += math.ceil(layers / 4) * 14 * config.n_head * min(config.gla_chunk, config.seq_len)
-    per_logit = 14
-    if machine.device.type == "cuda":
-        compiles = config.compile is not False and not missing_compiler(machine.device)
-        per_logit = 4 if compiles and can_fuse_loss(model, machine) else 20
+    per_logit = 20 if on_card else 14
+    if compiles and can_fuse_loss(model, machine):
+        per_logit = 6  # the logits, their gradient, and a copy of that while kernels are tuned
     per_token += 4 * config.n_layer * config.n_embd + per_logit * model.vocab_size
     return model, 4 * (2 * count + moments), per_token  # weights, gradients and moments are fp32
 

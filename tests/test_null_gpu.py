@@ -94,6 +94,26 @@ def test_the_compiled_loss_keeps_the_logits_and_their_gradient_in_bf16(line, tmp
 
 
 @on_the_null_gpu
+@pytest.mark.parametrize(
+    ("flags", "vocab_size"),
+    [
+        ("--compile --n_layer 1 --n_embd 256 --n_head 2", 50257),
+        ("--compile --n_layer 2", 261),
+        ("--no_compile --n_layer 1", 261),
+        ("--no_compile --grad_checkpoint", 261),
+    ],
+)
+def test_the_estimate_that_sizes_a_micro_batch_is_near_the_peak_of_a_first_run(
+    flags, vocab_size, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TRAINSHEET_CACHE", str(tmp_path / "cache"))  # tuning takes memory of its own
+    line = f"train_gpt2_muon.py --preset speedrun-124m --total_batch 32768 --sample_tokens 1 {flags}"
+    said, _ = rehearse(line, *harness.random_tokens(tmp_path, vocab_size, 1 << 18, 1024))
+    estimate = sum(map(float, re.search(r"([\d.]+) GB of state, and roughly ([\d.]+)", said).groups()))
+    assert 0.65 < float(re.search(r"peak memory: ([\d.]+)", said)[1]) / estimate < 1.2
+
+
+@on_the_null_gpu
 def test_a_compiled_dragon_block_passes_its_mixers_gradients_on_in_bf16():
     sizes = "--d_model 512 --head_dim 128 --sequence_length 1024 --batch_size 32"
     _, figures = rehearse(f"train_dragon.py --preset smoke --layers_config d {sizes} --compile")
