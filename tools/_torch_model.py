@@ -1,5 +1,7 @@
 """Trained models under torch: a run's, a LoRA run's, and any that transformers loads."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import checkpoints, pretrained
+from common.allocator import keep_freed_memory
 from common.console import UserError, reason
-from common.devices import pick_device
+from common.devices import pick_device, use_onednn_for_fp32
 from common.files import read_json
 from common.state import Saved, check_shapes, load_weights, model_tensors
 from data import tokenizer as tokenizers
@@ -28,6 +31,18 @@ class TorchModel(Trained):
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.module(ids)
+
+    @contextmanager
+    def at_full_speed(self) -> Iterator[None]:
+        backend = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+        before = backend.fp32_precision
+        if self.device.type == "cpu":
+            keep_freed_memory()
+            use_onednn_for_fp32()
+        try:
+            yield
+        finally:
+            backend.fp32_precision = before
 
     @torch.no_grad()
     def _logits(self, ids: np.ndarray) -> Tensor:

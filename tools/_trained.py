@@ -124,6 +124,11 @@ class Trained:
         right = np.take_along_axis(logits, targets.clip(0)[..., None], -1)[..., 0]
         return np.log(np.exp(logits, out=logits).sum(-1)) - right
 
+    @contextmanager
+    def at_full_speed(self) -> Iterator[None]:
+        """For many large batches: the CPU is set up as a training script would."""
+        yield
+
     def next_logits(self, ids: list[int]) -> np.ndarray:
         """Of the token after the last `context` of these."""
         return self.logits(np.array([ids[-self.context :]]))[0, -1]

@@ -315,16 +315,17 @@ def main(config: Config) -> dict[str, Any]:
     step = {"step": model.notes["step"]} if model.run else {}
     say(f"model: {model.checkpoint if model.run else config.run}, with a context of {context:,} tokens")
     result: dict[str, Any] = {"format": FORMAT, "run": config.run, **step, "seq_len": context}
-    if inputs:
-        result["text"] = {"data": config.data} | score_text(model, inputs, context, config.max_tokens)
-        say(describe_text(sources.mention([entry.file for entry in inputs]), result["text"]))
-    elif not asked:
-        result["validation"] = repeat_validation(model, context, config.tokenizer)
-        say(describe_text("validation", result["validation"]))
-    for name, some in asked.items():
-        result.setdefault("choices", []).append({"file": name} | (row := score_choices(model, some, context)))
-        scores = [f"{key} {row[key]:.4f} +- {row[f'{key}_stderr']:.4f}" for key in ("acc", "acc_norm")]
-        say(f"{name}: {' | '.join(scores)} | chance {row['chance']:.4f} | {row['questions']:,} questions")
+    with model.at_full_speed():
+        if inputs:
+            result["text"] = {"data": config.data} | score_text(model, inputs, context, config.max_tokens)
+            say(describe_text(sources.mention([entry.file for entry in inputs]), result["text"]))
+        elif not asked:
+            result["validation"] = repeat_validation(model, context, config.tokenizer)
+            say(describe_text("validation", result["validation"]))
+        for name, some in asked.items():
+            result.setdefault("choices", []).append({"file": name} | (row := score_choices(model, some, context)))
+            scores = [f"{key} {row[key]:.4f} +- {row[f'{key}_stderr']:.4f}" for key in ("acc", "acc_norm")]
+            say(f"{name}: {' | '.join(scores)} | chance {row['chance']:.4f} | {row['questions']:,} questions")
     if config.json:
         write_json(Path(config.json).expanduser(), public(result))
     return result

@@ -19,6 +19,7 @@ from data.files import File
 from support import ROOT, hub_model, prose
 from tools import _hf_tokenizer, evaluate, sample
 from tools._choices import questions
+from tools._torch_model import TorchModel
 from tools._trained import Trained
 
 TEXTS = [
@@ -181,6 +182,17 @@ def test_the_scores_replace_only_earlier_scores(tmp_path, monkeypatch, capsys):
         with pytest.raises(UserError, match="holds no earlier scores"):
             evaluate.main(evaluate.Config(**flags, json=str(taken)))
     assert data.read_text() == content
+
+
+def test_scores_at_full_speed_stay_in_fp32_and_leave_torch_as_it_was():
+    torch.manual_seed(0)
+    model, table, head = TorchModel(), torch.randn(261, 256), torch.randn(256, 261)
+    model.device, model.module = torch.device("cpu"), lambda ids: table[ids] @ head
+    ids, before = np.random.default_rng(0).integers(261, size=(4, 64)), torch.backends.mkldnn.matmul.fp32_precision
+    with model.at_full_speed():
+        logits = model.logits(ids)
+    assert np.abs(logits - table.double().numpy()[ids] @ head.double().numpy()).max() < 1e-3  # bf16 would be 0.1 off
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
 
 
 def test_the_exported_tokenizer_does_not_tell_where_it_was_kept(tmp_path):
