@@ -12,7 +12,7 @@ import sysconfig
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -99,6 +99,17 @@ def use_onednn_for_fp32() -> bool:
     return exact
 
 
+@contextmanager
+def fastest_fp32(device: torch.device) -> Iterator[bool]:
+    """`use_onednn_for_fp32` on a CPU, until the context ends. Gives whether oneDNN took the products."""
+    backend = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = backend.fp32_precision
+    try:
+        yield device.type == "cpu" and use_onednn_for_fp32()
+    finally:
+        backend.fp32_precision = before
+
+
 def missing_compiler(device: torch.device) -> str | None:
     """Why torch.compile cannot work here, if it cannot."""
     variable, names = ("CC", ["gcc", "clang"]) if device.type == "cuda" else ("CXX", ["g++", "clang++"])
@@ -174,7 +185,8 @@ class Machine(World):
         if self._threads != self._had_threads:  # the call also stops MKL from choosing fewer for a small product
             torch.set_num_threads(self._threads)
         self._had_onednn, self._had_cudnn = torch.backends.mkldnn.enabled, torch.backends.cuda.cudnn_sdp_enabled()
-        self._onednn = self.device.type == "cpu" and use_onednn_for_fp32()
+        self._undo = ExitStack()
+        onednn = self._undo.enter_context(fastest_fp32(self.device))
         if self.flags.deterministic:
             self._insist_on_determinism()
         if self.size > 1:
@@ -183,7 +195,7 @@ class Machine(World):
             self._channels = [dist.new_group(backend="gloo") for _ in ("loop", "background")]
         torch.manual_seed(self.flags.seed)
         say(f"device: {self.size} x {self.name}, {self.precision}, torch {torch.__version__}")
-        if self._onednn:
+        if onednn:
             say("fast path: oneDNN's fp32 products, checked against fp64")
         return self
 
@@ -193,8 +205,7 @@ class Machine(World):
             torch.set_num_threads(self._had_threads)
         torch.backends.mkldnn.enabled = self._had_onednn
         torch.backends.cuda.enable_cudnn_sdp(self._had_cudnn)
-        if self._onednn:
-            torch.backends.mkldnn.matmul.fp32_precision = "none"  # type: ignore[attr-defined]
+        self._undo.close()
         if kind is torch.OutOfMemoryError:
             raise UserError(
                 f"{self.name} ran out of memory; lower the micro-batch or checkpoint activations (see --help)"

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from common import checkpoints, pretrained
 from common.allocator import keep_freed_memory
 from common.console import UserError, reason
-from common.devices import pick_device, use_onednn_for_fp32
+from common.devices import fastest_fp32, pick_device
 from common.files import read_json
 from common.state import Saved, check_shapes, load_weights, model_tensors
 from data import tokenizer as tokenizers
@@ -34,15 +34,10 @@ class TorchModel(Trained):
 
     @contextmanager
     def at_full_speed(self) -> Iterator[None]:
-        backend = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-        before = backend.fp32_precision
         if self.device.type == "cpu":
             keep_freed_memory()
-            use_onednn_for_fp32()
-        try:
+        with fastest_fp32(self.device):
             yield
-        finally:
-            backend.fp32_precision = before
 
     @torch.no_grad()
     def _logits(self, ids: np.ndarray) -> Tensor:
