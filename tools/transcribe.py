@@ -65,7 +65,6 @@ if __name__ == "__main__":
     typed_config = flags.parse(Config, __doc__, words)
 
 import numpy as np
-import torch
 
 import train_asr_finetune as asr
 from common import checkpoints, folder
@@ -169,7 +168,7 @@ def main(c: Config) -> None:
         if machine.device.type == "cuda":
             asr.use_matmul_convs(model.net)  # a model from a checkpoint does not have them yet
             asr.check_matmul_convs(model.net, machine)
-            torch.backends.cuda.enable_cudnn_sdp(False)  # it would make new kernels for each length
+            machine.expect_varied_lengths(model)
         sink: contextlib.AbstractContextManager[IO[bytes]] = replacing(out) if out else contextlib.nullcontext(lines)
         with sink as file:
             for row in rows:
