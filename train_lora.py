@@ -23,6 +23,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -350,13 +351,18 @@ def attend_apart(q: Tensor, k: Tensor, v: Tensor, pack: Pack, window: int | None
     return torch.cat(out)
 
 
+@cache
+def grouping_option(kernel: Callable[..., Any]) -> dict[str, Any]:
+    """torch 2.11 groups queries without being asked."""
+    return {"enable_gqa": True} if "enable_gqa" in inspect.signature(kernel).parameters else {}
+
+
 def attend_together(q: Tensor, k: Tensor, v: Tensor, pack: Pack, window: int | None) -> Tensor:
     """The same in one call of variable-length FlashAttention. It needs CUDA and 16 bits."""
     from torch.nn.attention.varlen import varlen_attn
 
     longest, reach = max(pack.lengths), (window - 1 if window else -1, 0)
-    known = inspect.signature(varlen_attn).parameters  # torch 2.11 groups queries without being asked
-    grouped: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in known else {}
+    grouped = grouping_option(varlen_attn)
     out = varlen_attn(q, k, v, pack.bounds, pack.bounds, longest, longest, window_size=reach, **grouped)
     assert isinstance(out, Tensor)
     return out
