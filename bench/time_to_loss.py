@@ -71,7 +71,7 @@ def run_baseline(train: Path, val: Path, **changes: float) -> Result:
 
 def run_ours(run: str, train: Path, val: Path, seed: int) -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        same = ["--device", "cpu", "--val_every", 0, "--val_tokens", val.stat().st_size + 2]
+        same = ["--device", "cpu", "--plain_text", "--val_every", 0, "--val_tokens", val.stat().st_size + 2]
         _, seconds = harness.call(
             *shlex.split(run), "--data", train, "--val_data", val, "--seed", seed, "--out_dir", folder, *same
         )

@@ -39,7 +39,8 @@ PIECE = 1 << 23  # numbers sent at a time; between pieces an island shows that i
 OWN = {"node_rank", "master_ip", "gloo_port", "island_timeout", "join_timeout", "remote", "s3_bucket", "run_name"}
 OWN |= {"data", "val_data", "data_format", "tokenizer", "text_column", "encoding", "token_dtype", "max_data_tokens"}
 OWN |= {"init_from", "device", "precision", "compile", "deterministic", "device_batch", "grad_checkpoint", "num_gpus"}
-OWN |= {"gla_chunk", "instance_price", "sample_tokens"} | folder.CASUAL - {"stop_at", "save_every", "val_every"}
+OWN |= {"plain_text", "gla_chunk", "instance_price", "sample_tokens"}
+OWN |= folder.CASUAL - {"stop_at", "save_every", "val_every"}
 T = TypeVar("T")
 
 

@@ -98,6 +98,8 @@ def find_inputs(flags: SourceFlags) -> tuple[list[Input], list[Input], dict[str,
     val: list[Input] = []
     made_with: dict[str, str] = {}
     flags.require("max_data_tokens", lambda n: n >= 2, "2 or more")
+    if flags.plain_text and flags.text_column:
+        raise UserError("--plain_text reads whole files, and --text_column one field of their records; keep one")
 
     def inputs(source: sources.Source, files: list[File]) -> list[Input]:
         column = flags.text_column or (source.corpus and source.corpus.text_column) or None
@@ -109,7 +111,9 @@ def find_inputs(flags: SourceFlags) -> tuple[list[Input], list[Input], dict[str,
             alike = suffix(file.name) if is_url(file.url) else file.url  # one look serves a remote folder
             if alike not in kinds:
                 kinds[alike] = _remembered_kind(file, column, flags.token_dtype)
-            found.append(Input(file, *kinds[alike], flags.encoding, flags.token_dtype))
+            kind, part = kinds[alike]
+            part = documents.WHOLE_FILE if flags.plain_text and kind == "text" else part
+            found.append(Input(file, kind, part, flags.encoding, flags.token_dtype))
         return found
 
     if not flags.data:
@@ -131,9 +135,8 @@ def find_inputs(flags: SourceFlags) -> tuple[list[Input], list[Input], dict[str,
             say("data: --val_data is among the training files" + (", and is left out of them" if apart else ""))
         train = apart or train
     if not any(entry.kind == "text" for entry in train + val) or not (flags.data or flags.val_data):
-        flags.idle(
-            "encoding" if any(e.kind == "token parquet" for e in train) else "encoding text_column", "on this data"
-        )
+        flags.idle("encoding plain_text", "on this data")
+        flags.idle("" if any(entry.kind == "token parquet" for entry in train) else "text_column", "on this data")
     return train, val, made_with
 
 

@@ -14,6 +14,8 @@ from data.files import File, reading
 
 PIECE_CHARS = 1 << 16
 MAX_WITHOUT_COLUMN = 1000  # records at the start of a JSON file, before the column is taken to be misnamed
+WHOLE_FILE = ""  # in place of a column: the file is plain text, whatever it looks like
+OR_PLAIN = "or read the JSON itself as text with --plain_text"
 TOKEN_COLUMNS = ("tokens", "input_ids")
 # Where a long document may be cut without changing its tokens, best first: tokenizers split before the one space
 # between two words, and after the one line end between two lines. Greedy, so each finds the last such place.
@@ -86,10 +88,17 @@ class Blanks:
             self.notify()
 
 
+def _records(file: File, column: str, encoding: str | None) -> records.Records:
+    try:
+        yield from records.read(file, None if column == WHOLE_FILE else [column], encoding, "--text_column")
+    except records.InvalidJSON as error:
+        raise UserError(f"{error}, {OR_PLAIN}") from None
+
+
 def pieces(file: File, column: str, encoding: str | None, blanks: Blanks) -> Iterator[Piece]:
     """Each record, or a plain file as a whole, is a document. Among records with the column, one without is null."""
     place, lacking, has_column = None, None, False
-    for number, (place, record) in enumerate(records.read(file, [column], encoding, "--text_column"), 1):
+    for number, (place, record) in enumerate(_records(file, column, encoding), 1):
         try:
             plain = isinstance(record, records.PlainText)
             found = [record.chunks] if plain else [[text or ""] for text in texts(place, record, column)]
@@ -106,7 +115,7 @@ def pieces(file: File, column: str, encoding: str | None, blanks: Blanks) -> Ite
             if piece is None:
                 blanks.add(place)
     if lacking and not has_column:
-        raise lacking
+        raise NoColumn(f"{lacking}, {OR_PLAIN}")
     if place is None:
         blanks.add(file.url)
 

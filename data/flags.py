@@ -20,6 +20,8 @@ class SourceFlags(Flags):
     Hugging Face tokenizer's file or name. Default: that of prepared shards, else the preset's."""
     text_column: str | None = None
     """The field of JSON, CSV and parquet records that holds the text. Default: text."""
+    plain_text: bool = False
+    """Take each text file whole, as it is written, also one that holds JSON or a table."""
     encoding: str | None = None
     """Of text files without a byte-order mark, such as cp1251. Default: UTF-8."""
     token_dtype: Literal["uint16", "int32", "uint32", "int64", "uint8"] | None = None

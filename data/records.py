@@ -44,6 +44,10 @@ SPACE = re.compile(r"[\s\ufeff]*")  # files joined by `cat` keep their byte-orde
 Records = Iterator[tuple[str, Any]]
 
 
+class InvalidJSON(UserError):
+    """A file that starts like JSON, or is named so, does not parse."""
+
+
 @dataclass
 class PlainText:
     chunks: Iterator[str]
@@ -132,7 +136,7 @@ def _json(chunks: Iterator[str], name: str) -> Records:
                     continue
                 if (mended := _without_slips(text[at:])) == text[at:]:
                     below = text.count("\n", at, error.pos)
-                    raise UserError(
+                    raise InvalidJSON(
                         f"{name}, line {line} starts invalid or cut-off JSON: {error.msg.removesuffix(' at')}"
                         f"{f' (on line {line + below})' * bool(below)}; mend it"
                     ) from None
@@ -144,7 +148,7 @@ def _json(chunks: Iterator[str], name: str) -> Records:
             yield from _rows(f"{name}, line {line}", value)
             advance(end)
     if in_array:
-        raise UserError(f"{name} is truncated: its JSON array never closes; write or copy it again")
+        raise InvalidJSON(f"{name} is truncated: its JSON array never closes; write or copy it again")
 
 
 def lines(chunks: Iterator[str], name: str) -> Iterator[str]:
@@ -316,16 +320,17 @@ def layout(start: str, name: str, columns: Sequence[str]) -> str:
 
 
 def _stream(
-    stream: IO[bytes], name: str, head: bytes, columns: Sequence[str], encoding: str | None, flag: str, quoting: bool
-) -> Records:
+    stream: IO[bytes], name: str, head: bytes, columns: Sequence[str] | None, encoding: str | None, flag: str,
+    quoting: bool,
+) -> Records:  # fmt: skip
     if kind := next((kind for magic, kind in UNREAD.items() if head.startswith(magic)), None):
         raise UserError(f"{name} is {kind}, which is not read; unpack it, or save it as text, CSV or JSON lines")
     chunks = decode(stream, name, encoding, head)
     start = next(chunks, "")
     if not start:
         return
-    chunks, kind = itertools.chain([start], chunks), layout(start, name, columns)
-    if kind == "text":
+    chunks = itertools.chain([start], chunks)
+    if columns is None or (kind := layout(start, name, columns)) == "text":
         yield name, PlainText(chunks)
     else:
         yield from _json(chunks, name) if kind == "json" else _csv(chunks, name, columns, flag, quoting)
@@ -342,14 +347,17 @@ class _Rejoined(io.RawIOBase):
 
 
 def read(
-    file: File, columns: Sequence[str], encoding: str | None = None, flag: str = "", quoting: bool = True
+    file: File, columns: Sequence[str] | None, encoding: str | None = None, flag: str = "", quoting: bool = True
 ) -> Records:
     """`columns` are those of interest, of which a table must have one; `flag` is how the user names another.
 
     Without `quoting`, a " in a tab-separated table is plain text, unless the header itself is in quotes.
+    With None for `columns`, JSON and tables are plain text too.
     """
     with reading(file.url):
         if file.head().startswith(PARQUET_MAGIC):
+            if columns is None:
+                raise UserError(f"{file.url} is parquet, which is no plain text; leave out --plain_text")
             yield from _parquet(file, columns, flag)
             return
         with file.open() as raw:

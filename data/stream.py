@@ -72,7 +72,7 @@ def read(
     def ours(number: int, parts: int) -> bool:
         return number not in skip and (number - bisect.bisect(skip, number)) % parts == part % parts
 
-    if not entry.file.head().startswith(records.PARQUET_MAGIC):
+    if entry.column == documents.WHOLE_FILE or not entry.file.head().startswith(records.PARQUET_MAGIC):
         blanks = Blanks(notify=lambda: _passing_over(entry.file))
         found = enumerate(_documents(entry.pieces(blanks)))
         yield from ((0, number, document) for number, document in found if ours(number, parts))

@@ -37,7 +37,7 @@ class Input:
 
     file: File
     kind: str  # text, token parquet or shard
-    column: str = "text"
+    column: str = "text"  # or documents.WHOLE_FILE
     encoding: str | None = None
     dtype: str | None = None
 

@@ -45,6 +45,8 @@ class Config(ModelFlags):
     # -- Reading
     text_column: str | None = None
     """The field of JSON, CSV and parquet records that holds the text. Default: text."""
+    plain_text: bool = False
+    """Take each text file whole, as it is written, also one that holds JSON or a table."""
     encoding: str | None = None
     """Of files without a byte-order mark, such as cp1251. Default: UTF-8."""
     token_dtype: Literal["uint16", "int32", "uint32", "int64", "uint8"] | None = None
@@ -294,13 +296,13 @@ def main(config: Config) -> dict[str, Any]:
     config.require("json", lambda name: Path(name).expanduser().parent.is_dir(), "a file in a folder that exists")
     if config.json:
         check_replaceable(Path(config.json).expanduser())
-    config.idle("" if config.data else "max_tokens text_column token_dtype", "without --data")
+    config.idle("" if config.data else "max_tokens text_column plain_text token_dtype", "without --data")
     config.idle("" if config.choices else "max_questions", "without --choices")
     config.idle("" if config.data or config.choices else "encoding", "without --data or --choices")
     asked, inputs = read_questions(config), []
     made_with: dict[str, str] = {}
     if config.data:
-        reading = {name: getattr(config, name) for name in ("text_column", "encoding", "token_dtype")}
+        reading = {name: getattr(config, name) for name in ("text_column", "plain_text", "encoding", "token_dtype")}
         train, val, made_with = corpus.find_inputs(
             SourceFlags(data=config.data, **{name: value for name, value in reading.items() if value})
         )

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from reading import all_ids, as_bytes, ids_of, load
+from reading import all_ids, as_bytes, ids_of, llmc, load
 
 from common.console import UserError
 from data import corpus, documents, files, records, stream, writer
@@ -266,6 +266,42 @@ def test_a_misnamed_column_is_refused_without_reading_the_whole_file(tmp_path):
     (tmp_path / "a.jsonl").write_text(jsonl(["a"] * documents.MAX_WITHOUT_COLUMN, key="body") + "{oops")
     with pytest.raises(UserError, match="line 1 has no column 'text'"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv", "a.json.gz"])
+@pytest.mark.parametrize("text", [jsonl(), jsonl(key="body"), jsonl()[:-9], table()])
+def test_plain_text_keeps_the_characters_of_json_and_tables(tmp_path, name, text):
+    (tmp_path / name).write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode())
+    assert all_ids(tmp_path, plain_text=True) == as_bytes(text)
+
+
+def test_plain_text_shares_no_cache_or_stream_with_the_records(tmp_path):
+    for name in ("a.jsonl", "b.jsonl"):
+        (tmp_path / name).write_text(jsonl())
+    assert all_ids(tmp_path / "a.jsonl") == as_bytes(*DOCS)
+    assert all_ids(tmp_path / "a.jsonl", plain_text=True) == as_bytes(jsonl())
+    flags = dict(data=tmp_path / "a.jsonl", val_data=tmp_path / "b.jsonl")
+    first, _ = stream.load(TextFlags(**flags), "bytes", True, 1)
+    second, text = stream.load(TextFlags(**flags, plain_text=True), "bytes", True, 1)
+    assert first.identity["training data (content hash)"] != second.identity["training data (content hash)"]
+    assert ["".join(piece.text for piece in document) for _, _, document in text.read(0)] == [jsonl()]
+
+
+@pytest.mark.parametrize("text", [jsonl(key="body"), jsonl()[:-9], '[{"text": "a"}'])
+def test_json_without_usable_records_points_to_plain_text(tmp_path, text):
+    (tmp_path / "a.txt").write_text(text)
+    with pytest.raises(UserError, match=r"a\.txt.*--plain_text"):
+        load(tmp_path)
+
+
+def test_plain_text_says_where_it_cannot_act(tmp_path, capsys):
+    (tmp_path / "a.parquet").write_bytes(parquet(DOCS))
+    with pytest.raises(UserError, match=r"is parquet.*leave out --plain_text"):
+        load(tmp_path, plain_text=True)
+    with pytest.raises(UserError, match=r"--plain_text.*--text_column.*keep one"):
+        load(tmp_path, plain_text=True, text_column="text")
+    load(llmc(tmp_path / "a.bin", list(range(99))), plain_text=True)
+    assert "--plain_text has no effect" in capsys.readouterr().err
 
 
 def test_another_column_and_the_count_of_blank_records(tmp_path, capsys):
