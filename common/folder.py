@@ -171,3 +171,18 @@ def register(folder: Path, flags: RunFlags, script: Path, identity: dict[str, An
     if source.resolve() != script.parent:  # a run may be resumed from its own source/
         copy_code(script, source)
     return record
+
+
+def unregister(folder: Path, script: Path, old: dict[str, Any], record: dict[str, Any]) -> None:
+    """Undo the `register` that turned `old` into `record`, so that the record fits the checkpoints again."""
+    source, earlier = folder / "source", folder / f"source.{len(old['resumes'])}"
+    edited = record["resumes"][-1]["edited"]
+    with writing(folder):
+        for name in edited if earlier.exists() and source.resolve() != script.parent else []:
+            if (earlier / name).exists():
+                shutil.copyfile(earlier / name, source / name)
+            else:
+                (source / name).unlink(missing_ok=True)
+        write_json(folder / "config.json", old)
+        if edited:
+            shutil.rmtree(earlier, ignore_errors=True)

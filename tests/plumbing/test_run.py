@@ -126,6 +126,29 @@ def test_other_flags_and_edited_code_warn_and_are_recorded(tmp_path, capsys):
     assert [(run / name / "idea.py").read_text() for name in ("source.0", "source")] == ["one", "two"]
 
 
+@pytest.mark.parametrize("error", [UserError("does not fit"), ZeroDivisionError(), KeyboardInterrupt()])
+@pytest.mark.parametrize(("name", "code"), [("idea.py", "one"), ("idea.py", "two"), ("renamed.py", "two")])
+def test_a_launch_that_cannot_load_the_run_leaves_it_as_it_was(tmp_path, monkeypatch, error, name, code):
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in run.rglob("*") if path.name != "log.txt"}
+
+    def fail(*_):
+        raise error
+
+    (script := tmp_path / "idea.py").write_text("one")
+    train(run := tmp_path / "run", script=script, stop_at=2)
+    before = contents()
+    (tmp_path / name).write_text(code)
+    with monkeypatch.context() as patch, pytest.raises(type(error)):
+        patch.setattr(Counter, "restore", fail)
+        train(run, script=tmp_path / name, rate=2.0)
+    assert contents() == before
+    with pytest.raises(ZeroDivisionError):  # once it has loaded the run, its steps and its record stand
+        train(run, crash_at(5), script=tmp_path / name, rate=2.0)
+    assert (run / "source" / name).read_text() == code
+    assert json.loads((run / "config.json").read_text())["flags"]["rate"] == 2
+
+
 def test_a_folder_in_use_is_refused(tmp_path):
     with pytest.raises(UserError, match="in use"):
         train(tmp_path, lambda step: train(tmp_path))
