@@ -8,7 +8,8 @@ gets below 2.25 in about a minute. docs/gpt2_muon.md is the manual, and docs/isl
 with a slow link or none.
 
 Muon: kellerjordan.github.io/posts/muon. Polar Express: arXiv 2505.16932. Gated linear attention: arXiv 2312.06635.
-Adaptive softmax: arXiv 1609.04309. DiLoCo: arXiv 2311.08105. Branch-Train-Merge: arXiv 2208.03306.
+Adaptive softmax: arXiv 1609.04309. Pointer sentinel mixtures: arXiv 1609.07843.
+DiLoCo: arXiv 2311.08105. Branch-Train-Merge: arXiv 2208.03306.
 The speedrun transformer follows the recipes of modded-nanogpt and nanochat.
 
 Shapes: B batch, T time, d width, H heads, D head width, V vocabulary, C chunk length, N chunks.
@@ -83,7 +84,7 @@ class Config(NodeFlags, CoordCheckFlags, TextFlags):
     gla_chunk: int = 64
     """fela: chunk length of the plain GLA scan; it never changes the result. Typed, it turns fla-core's kernel off."""
     attention: bool = True
-    """speedrun: without it a block is only its MLP, and all context comes from the n-gram tables."""
+    """speedrun: without it a block is only its MLP, and context comes from the n-gram tables and the copies."""
     value_embeds: bool = True
     """speedrun: add a learned vector per token to the values of every second layer."""
     ngram_order: int = 2
@@ -91,6 +92,9 @@ class Config(NodeFlags, CoordCheckFlags, TextFlags):
     of the last, down to the bigrams. 1 is no table."""
     ngram_rows: int = 0
     """speedrun: rows of each such table; 0 is 5 x the vocabulary."""
+    copy_order: int = 0
+    """speedrun: also predict by copying what followed the last 1, 2, 4, ... tokens, up to this many, when they last
+    occurred in the sequence. A power of two, or 0 for no copies."""
     windows: bool = True
     """speedrun: three layers of four look back only a quarter of --seq_len, rounded up to a multiple of 128."""
     softcap: float = 15.0
@@ -141,15 +145,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         log_every=1, val_tokens=16384, sample_tokens=40,
     ),
     "sprint": SMALL | dict(
-        n_embd=32, n_layer=1, n_head=1, mlp_width=32, seq_len=512, total_batch=8192, steps=80,
-        attention=False, ngram_order=12, ngram_rows=16384, value_embeds=False,
-        matrix_lr=0.04, emb_lr=0.15, head_lr=0.02, grad_clip=0.0,
+        n_embd=32, n_layer=1, n_head=1, mlp_width=32, seq_len=1024, total_batch=8192, steps=56,
+        attention=False, ngram_order=12, ngram_rows=16384, copy_order=16, value_embeds=False,
+        matrix_lr=0.12, emb_lr=0.15, head_lr=0.02, grad_clip=0.0,
         softcap=0.0, normuon=False, cautious_decay=False, weight_decay=0.0, val_tokens=1 << 20,
     ),
     "sprint-wide": SMALL | dict(  # what sprint becomes on a large vocabulary, such as the characters of Chinese
-        n_embd=80, n_layer=1, n_head=2, mlp_width=80, seq_len=64, total_batch=2048, steps=192,
-        attention=True, ngram_order=4, ngram_rows=16384, value_embeds=True, common_ids=512,
-        matrix_lr=0.05, emb_lr=0.4, head_lr=0.006, grad_clip=0.0,
+        n_embd=64, n_layer=1, n_head=1, mlp_width=64, seq_len=256, total_batch=2048, steps=192,
+        attention=True, ngram_order=2, ngram_rows=16384, copy_order=4, value_embeds=True, common_ids=512,
+        matrix_lr=0.08, emb_lr=0.4, head_lr=0.01, grad_clip=0.0,
         softcap=0.0, normuon=False, cautious_decay=False, weight_decay=0.0, val_tokens=1 << 20,
     ),
     "cpu": SMALL | dict(
@@ -186,7 +190,7 @@ ARCH_DEFAULTS: dict[str, dict[str, Any]] = {
 ARCH_SHAPE = {  # the flags that make one architecture's model what it is
     "fela": "fno_taps",
     "gpt2": "n_positions",
-    "speedrun": "attention value_embeds ngram_order ngram_rows windows softcap common_ids",
+    "speedrun": "attention value_embeds ngram_order ngram_rows copy_order windows softcap common_ids",
 }
 MICRO_BATCH_TOKENS = 65536  # the most that a GPU takes at a time by default
 SHAPE = "arch n_embd n_layer n_head mlp_width vocab_size"
@@ -245,6 +249,7 @@ def resolve(config: Config) -> Config:
     c.require("lr_min_ratio", lambda x: 0 <= x <= 1, "from 0 to 1")
     c.require("ngram_order", lambda n: n <= len(HASH_FACTORS), f"at most {len(HASH_FACTORS)}")
     c.require("ngram_rows", lambda n: n != 1, "2 or more")
+    c.require("copy_order", lambda n: 0 <= n <= 256 and n.bit_count() <= 1, "0, or a power of two up to 256")
 
     def usual_head_width(d: int) -> int:
         return max(1, {"fela": min(64, d // 2), "speedrun": 128 if d >= 256 else d // 2, "gpt2": min(64, d)}[c.arch])
@@ -638,6 +643,39 @@ def ngram_hashes(ids: Tensor, order: int, rows: int) -> list[Tensor]:
     return hashes
 
 
+def copy_guesses(ids: Tensor, order: int) -> Tensor:
+    """For n = 1, 2, 4, ... `order`: the token that followed the last n when they last occurred, or -1. (K, B, T)."""
+    T, names, found = ids.size(1), ids, []
+    for n in (1 << k for k in range(order.bit_length())):
+        if n > 1:  # equal n-grams get equal names, from those of their halves; 0 is before the start
+            names = names * (T + 1) + F.pad(names, (n // 2, 0))[:, :T]
+        names, at = names.sort(stable=True)  # equal ones are now neighbours, the earliest first
+        is_new = names.diff(prepend=names[:, :1] - 1) != 0
+        follower = ids.roll(-1, 1).gather(1, at.roll(1, 1)).masked_fill(is_new, -1)
+        found.append(ids.scatter(1, at, follower))
+        names = ids.scatter(1, at, is_new.cumsum(1))  # from 1 to T
+    return torch.stack(found)
+
+
+def mix_in_copies(out: Tensor, gates: Tensor, guesses: Tensor, targets: Tensor | None) -> Tensor:
+    """p(y) = s_0 softmax(y) + sum_k s_k [y = guess_k], where s = softmax(0, gates) over the guesses that exist.
+
+    `out` is the softmax's losses, or its logits without targets, and the result is the same for p.
+    """
+    gates = wide(gates).movedim(-1, 0).masked_fill(guesses < 0, -math.inf)  # (K, B, T)
+    own, shares = F.pad(gates, (0, 0, 0, 0, 1, 0)).log_softmax(0).tensor_split([1])
+
+    def log_p(y: Tensor, log_softmax: Tensor) -> Tensor:  # both (n, B, T)
+        copied = torch.where(guesses[:, None] == y, shares[:, None], -math.inf)
+        return torch.cat([(own + log_softmax)[None], copied]).logsumexp(0)
+
+    if targets is not None:
+        return -log_p(targets[None], -out[None])[0] * (targets != IGNORE)
+    out, y = out.log_softmax(-1).movedim(-1, 0), guesses.clamp_min(0)  # (V, B, T)
+    # Equal guesses write equal values, and "amax" counts their gradient once.
+    return (own + out).scatter_reduce(0, y, log_p(y, out.gather(0, y)), "amax").movedim(0, -1)
+
+
 class Attention(nn.Module):
     def __init__(self, config: Config, window: int | None, value_rows: int) -> None:
         super().__init__()
@@ -689,20 +727,27 @@ class Speedrun(LanguageModel):
         self.blocks = nn.ModuleList(SpeedrunBlock(config, self.windows[i], value_rows[i]) for i in range(L))
         self.head = linear(d, padded, std=0.001)
         self.rare_head = linear(d, 1, std=0.001) if 0 < config.common_ids < self.vocab_size else None
+        K = config.copy_order.bit_length()
+        self.copy_table = table(K + 1, d) if K else None  # a row for each number of guesses
+        self.copy_head = linear(d, K) if K else None
         # Before each block, the stream is remixed with the token's embedding and its n-grams'.
         self.stream_gains = nn.Parameter(torch.tensor(np.linspace(1.15, 1.05, L).tolist()))
         self.embed_gains = nn.Parameter(torch.tensor(np.linspace(0.20, 0.05, L).tolist()))
-        self.ngram_gains = nn.Parameter(torch.full((L,), 0.1)) if self.ngrams else None
+        self.ngram_gains = nn.Parameter(torch.full((L,), 0.1)) if self.ngrams or K else None
 
-    def features(self, ids: Tensor) -> Tensor:
+    def features(self, ids: Tensor, guesses: Tensor | None = None) -> Tensor:
         config, D = self.config, self.config.n_embd // self.config.n_head
         x = norm(self.embed(ids))  # (B, T, d)
         cos, sin = rope_tables(torch.arange(ids.size(1), device=x.device, dtype=x.dtype), D)
         dtype = torch.bfloat16 if compiling_in_bf16(x) else x.dtype  # of the stream
-        if self.ngram_gains is not None:
-            hashes = ngram_hashes(ids, config.ngram_order, config.ngram_rows or 5 * self.vocab_size)
-            first, *others = (lookup(rows) for lookup, rows in zip(self.ngrams, hashes, strict=True))
-            ngrams = sum(others, first).to(dtype)
+        hashes = ngram_hashes(ids, config.ngram_order, config.ngram_rows or 5 * self.vocab_size)
+        found = [lookup(rows) for lookup, rows in zip(self.ngrams, hashes, strict=True)]
+        if self.copy_table is not None:
+            guesses = copy_guesses(ids, config.copy_order) if guesses is None else guesses
+            found.append(self.copy_table((guesses >= 0).sum(0)))
+        if found:
+            ngrams = sum(found[1:], found[0]).to(dtype)
+        del found
         x = x0 = x.to(dtype)
         for i, block in enumerate(self.blocks):
             x = self.stream_gains[i] * x + self.embed_gains[i] * x0
@@ -712,19 +757,26 @@ class Speedrun(LanguageModel):
         return norm(x)
 
     def forward(self, ids: Tensor, targets: Tensor | None = None) -> Tensor:
-        x, n, softcap = self.features(ids), self.config.common_ids, self.config.softcap
+        if self.copy_head is None:
+            return self.softmax(self.features(ids), targets)
+        x = self.features(ids, guesses := copy_guesses(ids, self.config.copy_order))
+        return mix_in_copies(self.softmax(x, targets), self.copy_head(x), guesses, targets)
+
+    def softmax(self, x: Tensor, targets: Tensor | None) -> Tensor:
+        """Each target's loss; without targets, the logits."""
+        n, softcap = self.config.common_ids, self.config.softcap
         if self.rare_head is None:
             return self.predict(x, self.head.weight, targets, softcap)
-        if targets is None or not ids.is_cpu or torch.compiler.is_compiling():
+        if targets is None or not x.is_cpu or torch.compiler.is_compiling():
             logits, shared = (self.project(x, layer.weight, softcap) for layer in (self.head, self.rare_head))
             rare = shared[..., :1] + wide(logits[..., n:]).log_softmax(-1)
             return scored(torch.cat([wide(logits[..., :n]), rare], -1), targets)
         # Skip the rare ids' logits where the target is common. A GPU would wait to learn where.
-        x, targets = x.flatten(0, 1), targets.flatten()
+        shape, x, targets = targets.shape, x.flatten(0, 1), targets.flatten()
         common, rare = self.head.weight[: self.vocab_size].tensor_split([n])
         first = self.predict(x, torch.cat([common, self.rare_head.weight]), targets.clamp_max(n), softcap)
         (at,) = torch.where(targets >= n)
-        return first.index_add(0, at, self.predict(x.index_select(0, at), rare, targets[at] - n, softcap)).view_as(ids)
+        return first.index_add(0, at, self.predict(x.index_select(0, at), rare, targets[at] - n, softcap)).view(shape)
 
     def use_fast_paths(self, machine: Machine, compiled: bool) -> None:
         check_attention(self, machine)
@@ -988,7 +1040,7 @@ def from_hugging_face(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def adopt_shape(config: Config, source: Weights) -> None:
     """Take the untyped model flags from where --init_from's weights were trained, and refuse typed ones that differ."""
-    shape: dict[str, Any] = {"common_ids": 0} | source.flags  # a run that does not name it has one softmax
+    shape: dict[str, Any] = {"common_ids": 0, "copy_order": 0} | source.flags  # a run has none that it does not name
     if hf := source.hugging_face_config:
         ours = dict(
             model_type="gpt2", activation_function="gelu_new", layer_norm_epsilon=1e-5, tie_word_embeddings=True
@@ -1149,7 +1201,7 @@ def build_optimizers(model: LanguageModel, machine: Machine) -> list[Optimizer]:
     }
     if c.arch == "speedrun":
         recipes["table"] |= dict(betas=(0.8, 0.995), weight_decay=0.001)
-        recipes["rare_head"] = recipes["head"]
+        recipes["rare_head"] = recipes["copy_head"] = recipes["head"]
         recipes["value_table"] = recipes["table"] | dict(lr=c.emb_lr * s / 2, weight_decay=0.01)
         for i, n in enumerate(ngram_lengths(c.ngram_order)[1:], 1):  # a long n-gram is rare, so its gradient is noisy
             recipes[f"ngrams.{i}"] = recipes["table"] | dict(lr=c.emb_lr * s * math.sqrt(2 / n), betas=(0.3, 0.995))

@@ -47,7 +47,7 @@ CHANGES = {
         ngram_order=3, ngram_rows=99, windows=False, softcap=0.0, optimizer="adamw", matrix_lr=0.01, emb_lr=0.1,
         head_lr=0.02, weight_decay=0.0, lr_min_ratio=1.0, normuon=False, cautious_decay=False, grad_clip=0.01,
         precision="bf16", vocab_size=300, max_data_tokens=9000, val_tokens=99, arch="gpt2", attention=False,
-        common_ids=110,
+        common_ids=110, copy_order=2,
     ),
     "fela": dict(fno_taps=4, weight_decay=0.0, emb_lr=0.1, lr_min_ratio=1.0, normuon=True, precision="bf16"),
     "gpt2": dict(n_positions=300, weight_decay=0.0, emb_lr=0.1, precision="bf16"),

@@ -38,8 +38,8 @@ def test_it_makes_at_most_one_pass_and_leaves_little_of_a_short_text_unread(tmp_
     config, data = settled(tmp_path, "x" * size, **nodes)
     step = config.total_batch * config.num_nodes
     assert config.steps == 1 or config.steps * step < len(data.train)
-    assert (config.steps, config.total_batch) == (80, 8192) or (config.steps + 1) * step >= len(data.train)
-    assert config.steps >= 40 or config.total_batch == 512
+    assert (config.steps, config.total_batch) == (56, 8192) or (config.steps + 1) * step >= len(data.train)
+    assert config.steps >= 28 or config.total_batch == 512
     assert config.total_batch % (8 * config.seq_len) == 0  # whatever the ranks, so that a run resumes on others
 
 
@@ -49,7 +49,7 @@ def test_typed_flags_win_and_a_longer_run_keeps_the_batch(tmp_path):
         return config.steps, config.total_batch, config.seq_len
 
     assert sizes() == (43, 2048, 256) and sizes(steps=500) == sizes(tokens=500 * 2048) == (500, 2048, 256)
-    assert sizes(total_batch=4096) == (21, 4096, 512) and sizes(seq_len=128) == (43, 2048, 128)
+    assert sizes(total_batch=4096) == (21, 4096, 1024) and sizes(seq_len=128) == (43, 2048, 128)
     assert sizes(seq_len=100) == (37, 2400, 100) and sizes(seq_len=1024) == (10, 8192, 1024)
 
 
@@ -58,13 +58,13 @@ def test_a_large_alphabet_widens_it(tmp_path):
     assert data.vocab_size == 861 and config.preset == "sprint-wide"
     assert all(getattr(config, name) == value for name, value in script.PRESETS["sprint-wide"].items())
     assert settled(tmp_path, hanzi(600, 5), n_embd=48)[0].n_embd == 48
-    assert settled(tmp_path, hanzi(600, 5), mlp_width=0, own_data=True)[0].mlp_width == 80
+    assert settled(tmp_path, hanzi(600, 5), mlp_width=0, own_data=True)[0].mlp_width == 64
     assert settled(tmp_path, hanzi(600, 5), tokenizer="bytes", vocab_size=1024)[0].preset == "sprint"
 
 
 def test_flags_are_checked_against_the_fitted_sizes(tmp_path, capsys):
     (text := tmp_path / "text.txt").write_text(hanzi(600, 800), encoding="utf-8")
-    train(tmp_path, str(text), preset="sprint", steps=None, dry_run=True, n_head=5, total_batch=256, stop_at=100)
+    train(tmp_path, str(text), preset="sprint", steps=None, dry_run=True, n_head=32, total_batch=256, stop_at=100)
     assert "warning" not in capsys.readouterr().err
     text.write_text("x" * 100_000)
     train(tmp_path, str(text), preset="sprint", steps=None, dry_run=True, stop_at=60)
