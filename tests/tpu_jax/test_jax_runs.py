@@ -200,6 +200,18 @@ def test_a_damaged_checkpoint_is_named_kept_and_passed_over(short, tmp_path, cap
         assert "after step 6" in capsys.readouterr().out and "step_00000006.damaged" in saved(run)
 
 
+def test_a_model_that_no_longer_fits_leaves_the_runs_record(short, tmp_path, monkeypatch):
+    def with_a_new_weight(norm, d):
+        norm.gain, norm.bias = (script.nnx.Param(script.jnp.ones(d)) for _ in range(2))
+
+    flags, whole = short
+    shutil.copytree(whole, run := tmp_path / "run")
+    monkeypatch.setattr(script.Norm, "__init__", with_a_new_weight)
+    with pytest.raises(UserError, match="bias"):
+        here(**flags | dict(steps=8), out_dir=run)
+    assert (run / "config.json").read_text() == (whole / "config.json").read_text() and saved(run) == saved(whole)
+
+
 def test_a_run_is_left_alone_when_it_cannot_be_resumed(short, tmp_path, text_file):
     flags, whole = short
     shutil.copytree(whole, run := tmp_path / "run")
