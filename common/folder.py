@@ -1,5 +1,6 @@
 """Claiming a run folder: its lock, config.json and source/, and the rule that two runs never mix."""
 
+import hashlib
 import json
 import os
 import platform
@@ -9,12 +10,15 @@ import subprocess
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
-from common.console import UserError, redact, warn
-from common.files import code_files, copy_code, file_digest, lock, read_json, write_json, writing
+from common.console import UserError, redact, say, warn
+from common.files import code_files, lock, read_json, write_json, writing
 from common.flags import RunFlags
 
 FORMAT = 1
@@ -131,8 +135,14 @@ def check_same_run(folder: Path, script: Path, identity: dict[str, Any]) -> dict
     return old
 
 
-def register(folder: Path, flags: RunFlags, script: Path, identity: dict[str, Any], ranks: int) -> dict[str, Any]:
-    """Write config.json and source/. In a folder that has them, refuse another `identity` and record other changes."""
+def register(
+    folder: Path, flags: RunFlags, script: Path, identity: dict[str, Any], ranks: int
+) -> tuple[dict[str, Any], Callable[[], None]]:
+    """The content of config.json, and a function that writes it and source/, with the code as it is now.
+
+    In a folder that has them, refuse another `identity` and record other changes.
+    """
+    code = {name: path.read_bytes() for name, path in code_files(script).items()}
     libraries = ("torch", "jax", "flax", "optax", "numpy", "transformers", "tokenizers", "sentencepiece", "fla")
     launch = {
         "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
@@ -150,39 +160,34 @@ def register(folder: Path, flags: RunFlags, script: Path, identity: dict[str, An
         "flags": public(flags.values()),
         "typed": [name for name in flags.values() if flags.typed(name)],
         "identity": public(identity),
-        "source": {name: file_digest(path) for name, path in code_files(script).items()},
+        "source": {name: hashlib.sha256(text).hexdigest() for name, text in code.items()},
         "resumes": [],
     }
-    path, source = folder / "config.json", folder / "source"
     if old := check_same_run(folder, script, identity):
         changed = _differences(old["flags"], record["flags"])
         if serious := {name: pair for name, pair in changed.items() if name not in CASUAL}:
             warn(f"resuming with other flags: {_listing(serious, '--')}")
         edited = [name for name, checksum in record["source"].items() if old["source"].get(name) != checksum]
-        if edited and source.exists():
-            earlier = folder / f"source.{len(old['resumes'])}"
-            warn(f"resuming with edited code: {', '.join(edited)}; the earlier code is kept in {earlier}")
-            with writing(earlier):
-                shutil.copytree(source, earlier, dirs_exist_ok=True)
+        if edited:
+            warn(f"resuming with edited code: {', '.join(edited)}")
         resume = launch | {"changed": changed, "edited": edited}
         record = old | {key: record[key] for key in ("script", "flags", "typed", "source")}
         record["resumes"] = [*old["resumes"], resume]
-    write_json(path, record)
-    if source.resolve() != script.parent:  # a run may be resumed from its own source/
-        copy_code(script, source)
-    return record
+    in_place = (folder / "source").resolve() == script.parent  # a run may be resumed from its own source/
+    return record, partial(_write_record, folder, record, {} if in_place else code)
 
 
-def unregister(folder: Path, script: Path, old: dict[str, Any], record: dict[str, Any]) -> None:
-    """Undo the `register` that turned `old` into `record`, so that the record fits the checkpoints again."""
-    source, earlier = folder / "source", folder / f"source.{len(old['resumes'])}"
-    edited = record["resumes"][-1]["edited"]
-    with writing(folder):
-        for name in edited if earlier.exists() and source.resolve() != script.parent else []:
-            if (earlier / name).exists():
-                shutil.copyfile(earlier / name, source / name)
-            else:
-                (source / name).unlink(missing_ok=True)
-        write_json(folder / "config.json", old)
-        if edited:
-            shutil.rmtree(earlier, ignore_errors=True)
+def _write_record(folder: Path, record: dict[str, Any], code: dict[str, bytes]) -> None:
+    """What source/ held before is kept, be it the code of the last launch or someone's edit of that."""
+    source = folder / "source"
+    with writing(source):
+        files = {source / name: text for name, text in code.items()}
+        files = {path: text for path, text in files.items() if not path.exists() or path.read_bytes() != text}
+        if files and source.exists():
+            places = (folder / f"source.{n}" for n in count(len(record["resumes"]) - 1))
+            shutil.copytree(source, earlier := next(place for place in places if not place.exists()))
+            say(f"the earlier code is kept in {earlier}")
+        write_json(folder / "config.json", record)
+        for path, text in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(text)

@@ -66,26 +66,27 @@ class Run:
         self._unread: list[tuple[int, Any, Any]] = []  # step, loss and gradient norm
         self._counted_to = 0.0  # the moment up to which `train_time_s` is right
         self._saved_step: int | None = None
-        self._earlier_record: dict[str, Any] | None = None  # until this launch has shown that it can load the run
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "Run":
-        def register() -> tuple[dict[str, Any] | None, dict[str, Any]]:
-            earlier = folder.check_same_run(self.dir, self.script, self.identity)
-            record = folder.register(self.dir, self.flags, self.script, self.identity, self.world.size)
+        def register() -> dict[str, Any]:
+            record, self._write_record = folder.register(
+                self.dir, self.flags, self.script, self.identity, self.world.size
+            )
+            if not record["resumes"]:  # else `resume` does it
+                self._write_record()
             console.log_to(self.dir / "log.txt")
             self._cleanup.callback(console.log_to, None)
-            return earlier, record
+            return record
 
         try:
             with self.world.patiently():
                 self.dir = Path(self.world.first(lambda: str(self._claim())))
                 self._find_checkpoint()
-                self._earlier_record, self.record = self.world.first(register)
+                self.record = self.world.first(register)
                 self._open_checkpoints()
         except BaseException:
-            with self._cleanup:
-                self._unregister()
+            self._cleanup.close()
             raise
         say(f"run folder: {self.place}" + ("" if self.flags.out_dir else " (to resume it, pass it as --out_dir)"))
         if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and not (self.flags.out_dir or self.flags.remote):
@@ -96,15 +97,6 @@ class Run:
     def place(self) -> str:
         """What a user passes as --out_dir to resume."""
         return str(self.dir)
-
-    def _unregister(self) -> None:
-        """The tools read a run with its config.json and source/, so a launch that fails to load it must not stay."""
-        if self._earlier_record and (self.disks.keeper if hasattr(self, "disks") else self.world.rank == 0):
-            try:
-                folder.unregister(self.dir, self.script, self._earlier_record, self.record)
-                say("the run was not resumed, so its config.json and source/ are as they were")
-            except UserError as error:
-                warn(f"the run's config.json and source/ are still those of this launch: {error}")
 
     def _claim(self) -> Path:
         path, lock = folder.claim(self.flags, self.script)
@@ -201,7 +193,7 @@ class Run:
         return -1 if chosen is None else chosen
 
     def _open_checkpoints(self) -> None:
-        """Leave every disk with the chosen step as its newest, and with the record that rank 0 has just written."""
+        """Leave every disk with the chosen step as its newest, and with rank 0's record."""
         saved, step = self.checkpoints, self._chosen
 
         def has_it() -> bool:
@@ -233,7 +225,6 @@ class Run:
                 if error is None:
                     self._say_outcome()
                 else:
-                    self._unregister()
                     console.record(f"{error.label}: {error}" if isinstance(error, Stop) else f"crashed: {error!r}")
 
     def _say_outcome(self) -> None:
@@ -259,9 +250,10 @@ class Run:
                 warn(f"the run is at step {self.step}, already past --steps or --stop_at; there is nothing to train")
         elif self.record["resumes"]:
             say("the folder has no sound checkpoint, so the run starts from step 0")
-        self._earlier_record = None
 
         def open_metrics() -> None:
+            if self.record["resumes"]:  # only now: the tools need a config.json and source/ that load the checkpoints
+                self._write_record()
             self.metrics = Metrics(self.flags, self.dir, self.record, self.step, resumed=bool(self.checkpoint))
 
         self.world.first(open_metrics)

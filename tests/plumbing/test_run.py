@@ -133,6 +133,7 @@ def test_a_launch_that_cannot_load_the_run_leaves_it_as_it_was(tmp_path, monkeyp
         return {path: path.is_file() and path.read_bytes() for path in run.rglob("*") if path.name != "log.txt"}
 
     def fail(*_):
+        assert contents() == before  # so a kill would leave it so too
         raise error
 
     (script := tmp_path / "idea.py").write_text("one")
@@ -147,6 +148,26 @@ def test_a_launch_that_cannot_load_the_run_leaves_it_as_it_was(tmp_path, monkeyp
         train(run, crash_at(5), script=tmp_path / name, rate=2.0)
     assert (run / "source" / name).read_text() == code
     assert json.loads((run / "config.json").read_text())["flags"]["rate"] == 2
+
+
+def test_a_resume_keeps_what_a_user_put_in_the_runs_code(tmp_path):
+    train(tmp_path, stop_at=2)
+    (tmp_path / "source/common/schedules.py").write_text("my fix")
+    (tmp_path / "source.0/common").mkdir(parents=True)
+    (tmp_path / "source.0/common/schedules.py").write_text("my backup")
+    train(tmp_path)
+    found = [(tmp_path / name / "common/schedules.py").read_text() for name in ("source.0", "source.1", "source")]
+    assert found == ["my backup", "my fix", (ROOT / "common/schedules.py").read_text()]
+
+
+def test_the_code_is_recorded_as_it_was_at_the_launch(tmp_path):
+    (script := tmp_path / "idea.py").write_text("one")
+    train(folder := tmp_path / "run", script=script, stop_at=2)
+    script.write_text("two")
+    with Run(Config(out_dir=str(folder), steps=2), World(), script, {"--width": 4}) as run:
+        script.write_text("edited while the model compiles")
+        run.resume(Counter())
+    assert (folder / "source/idea.py").read_text() == "two"
 
 
 def test_a_folder_in_use_is_refused(tmp_path):

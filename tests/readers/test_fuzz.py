@@ -195,7 +195,7 @@ def resume(folder, steps=2):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """A finished run. Copying and hashing the code, and asking git, would take most of each case's time."""
-    for name in ("common.folder.copy_code", "common.folder._git_commit", "common.metrics.draw_losses"):
+    for name in ("common.folder._git_commit", "common.metrics.draw_losses"):
         monkeypatch.setattr(name, lambda *args: None)
     monkeypatch.setattr("common.folder.code_files", lambda script: {script.name: script})
     resume(tmp_path / "run")
