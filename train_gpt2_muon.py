@@ -1432,9 +1432,11 @@ def fit_sprint(c: Config, source: Weights | None) -> Corpus:
     if c.preset == "sprint" and (data.tokenizer or data).vocab_size > corpus.SMALL_VOCABULARY:
         say(f"preset: sprint-wide, the sprint for a vocabulary of over {corpus.SMALL_VOCABULARY} ids")
         c.preset = "sprint-wide"
+    batch, steps, T = (PRESETS[c.preset or ""][name] for name in ("total_batch", "steps", "seq_len"))
+    if c.typed("total_batch"):  # 8 sequences, if they are not too short
+        c.choose(seq_len=max(64, math.gcd(T, c.total_batch // 8)))
     if apart:
         return data
-    batch, steps, T = (PRESETS[c.preset or ""][name] for name in ("total_batch", "steps", "seq_len"))
     targets, least = (len(data.train) - 1) // c.num_nodes, 8 * c.seq_len if c.typed("seq_len") else 512
     while not c.typed("total_batch") and batch >= 2 * least and targets // batch < steps / 2:
         batch //= 2  # whatever the typed steps and the ranks, so that a run can resume with others

@@ -49,7 +49,8 @@ def test_typed_flags_win_and_a_longer_run_keeps_the_batch(tmp_path):
         return config.steps, config.total_batch, config.seq_len
 
     assert sizes() == (43, 2048, 256) and sizes(steps=500) == sizes(tokens=500 * 2048) == (500, 2048, 256)
-    assert sizes(total_batch=4096) == (21, 4096, 1024) and sizes(seq_len=128) == (43, 2048, 128)
+    assert sizes(total_batch=4096) == (21, 4096, 512) and sizes(seq_len=128) == (43, 2048, 128)
+    assert sizes(total_batch=1536) == (56, 1536, 64) and sizes(total_batch=128) == (56, 128, 64)
     assert sizes(seq_len=100) == (37, 2400, 100) and sizes(seq_len=1024) == (10, 8192, 1024)
 
 
