@@ -1280,7 +1280,8 @@ def blocks_forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor, span: int, un
     for queries, keys, keep in query_blocks(first, span, uneven):
         weights = block_weights(q, k, first, queries, keys)
         out[:, :, queries] = weights @ v[:, :, keys]
-        kept += [weights] * keep
+        if keep:
+            kept.append(weights)
     return [out, *kept]
 
 

@@ -511,7 +511,8 @@ def blocks_forward(q: Tensor, k: Tensor, v: Tensor, window: int) -> list[Tensor]
     for queries, keys, keep in query_blocks(q.size(1), window):
         weights = block_weights(q, k, queries, keys, window)
         out[:, queries] = weights @ v[:, keys]
-        kept += [weights] * keep
+        if keep:
+            kept.append(weights)
     return [out, *kept]
 
 

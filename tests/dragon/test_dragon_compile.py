@@ -39,6 +39,16 @@ def test_the_forward_pass_compiles_without_a_graph_break(flags):
     assert_same(compiled(ids, ids)[0], model(ids, ids)[0], model.parameters(), 1e-7)
 
 
+def test_attention_compiles_at_a_second_length():
+    """torch then traces the length as a symbol."""
+    torch._dynamo.reset()
+    model = tiny("--layers_config d")
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    for ids in (tokens(2, 20), tokens(2, 24)):
+        assert_same(compiled(ids), model(ids), model.parameters())
+    torch._dynamo.reset()
+
+
 @pytest.mark.parametrize(
     ("precision", "tolerance"), [pytest.param(torch.float32, 1e-4, marks=pytest.mark.slow), (torch.bfloat16, 0.1)]
 )

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+import torch._dynamo
 import torch.nn.functional as F
 from gpt2_support import assert_same, random_ids, random_model, train
 
@@ -50,9 +51,11 @@ def test_the_mixture_equals_a_sum_of_probabilities(flags):
     expected, targets = torch.stack(rows).view(2, 40, 261), ids.roll(-1, 1)
     targets[:, 5::7], targets[:, 3::11] = script.IGNORE, 99
     losses = F.nll_loss(expected.mT, targets, reduction="none", ignore_index=script.IGNORE)
+    torch._dynamo.reset()
     for forward in (model, torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=False)):
         assert_same(forward(ids), expected, params)
         assert_same(forward(ids, targets), losses, params)
+    torch._dynamo.reset()
 
 
 def test_the_model_is_told_how_many_guesses_there_are():

@@ -90,9 +90,13 @@ def test_recomputation_gives_the_same_gradients(arch):
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_forward_pass_compiles_without_a_graph_break(arch):
-    model, ids = random_model(arch, n_layer=2), random_ids(20)
+    """Also at a second length, which torch then traces as a symbol."""
+    torch._dynamo.reset()
+    model = random_model(arch, n_layer=2)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
-    assert_same(compiled(ids, ids), model(ids, ids), list(model.parameters()))
+    for ids in (random_ids(20), random_ids(33)):
+        assert_same(compiled(ids, ids), model(ids, ids), list(model.parameters()))
+    torch._dynamo.reset()
 
 
 @pytest.mark.parametrize("cut", [False, True])
