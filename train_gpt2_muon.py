@@ -748,7 +748,7 @@ class Speedrun(LanguageModel):
             found.append(self.copy_table((guesses >= 0).sum(0)))
         if found:
             ngrams = sum(found[1:], found[0]).to(dtype)
-        del found
+        del found  # else every table's rows stay in memory through the blocks
         x = x0 = x.to(dtype)
         for i, block in enumerate(self.blocks):
             x = self.stream_gains[i] * x + self.embed_gains[i] * x0
@@ -1434,7 +1434,7 @@ def fit_sprint(c: Config, source: Weights | None) -> Corpus:
         say(f"preset: sprint-wide, the sprint for a vocabulary of over {corpus.SMALL_VOCABULARY} ids")
         c.preset = "sprint-wide"
     batch, steps, T = (PRESETS[c.preset or ""][name] for name in ("total_batch", "steps", "seq_len"))
-    if c.typed("total_batch"):  # 8 sequences, if they are not too short
+    if c.typed("total_batch"):  # 8 sequences or more, unless they would be too short
         c.choose(seq_len=max(64, math.gcd(T, c.total_batch // 8)))
     if apart:
         return data

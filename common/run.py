@@ -251,12 +251,12 @@ class Run:
         elif self.record["resumes"]:
             say("the folder has no sound checkpoint, so the run starts from step 0")
 
-        def open_metrics() -> None:
+        def take_over_folder() -> None:
             if self.record["resumes"]:  # only now: the tools need a config.json and source/ that load the checkpoints
                 self._write_record()
             self.metrics = Metrics(self.flags, self.dir, self.record, self.step, resumed=bool(self.checkpoint))
 
-        self.world.first(open_metrics)
+        self.world.first(take_over_folder)
         if 0 < self.flags.save_every < self.last_step - self.step and (reserve := getattr(state, "reserve", None)):
             reserve()
         if self.mirror:
