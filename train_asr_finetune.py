@@ -1090,10 +1090,13 @@ def export_best(model: Recogniser, data: Data, run: Run, uploads: Uploads | None
         warn(f"the checkpoint of step {best}, with WER {wer:.4f}, is damaged or gone, and cannot be exported")
     if step != run.step:
         load_weights(model.net, run.checkpoints.path(step))
-    export(model, data.vocabulary, run.dir / "export")
-    say(f"export: {run.dir / 'export'} holds step {step}{detail}")
+    if (folder := run.dir / "export").exists() and run.has_unsaved_edit:
+        warn(f"the edited script has trained nothing, so {folder} stays; remove it to export with this script")
+    else:
+        export(model, data.vocabulary, folder)
+        say(f"export: {folder} holds step {step}{detail}")
     if uploads:
-        uploads.send(run.dir / "export", f"step {step}")
+        uploads.send(folder, f"step {step}")
         uploads.wait()
 
 
@@ -1147,7 +1150,7 @@ def main(config: Config) -> Path | None:
                 start.load_into(model.net)
             describe_model(model.to(machine.device))
             machine.expect_varied_lengths(model)
-            machine.first(lambda: export(model, data.vocabulary, run.dir / "tokenizer", weights=False))
+            run.with_record(lambda: export(model, data.vocabulary, run.dir / "tokenizer", weights=False))
             machine.first(lambda: write_audit(data, run.dir))
             train(c, machine, run, model, data, workers, decoder, next(iter(uploads), None))
             with machine.patiently():

@@ -67,9 +67,13 @@ def replacing(path: Path, parents: bool = False) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
+def json_bytes(value: Any) -> bytes:
+    return json.dumps(value, indent=2, allow_nan=False).encode() + b"\n"
+
+
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as file:
-        file.write(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+        file.write(json_bytes(value))
 
 
 def read_json(path: Path, version: int | None = None) -> dict[str, Any]:

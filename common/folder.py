@@ -11,19 +11,20 @@ import sys
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
 from common.console import UserError, redact, say, warn
-from common.files import code_files, lock, read_json, write_json, writing
+from common.files import file_digest, json_bytes, lock, read_json, replacing, write_json, writing
 from common.flags import RunFlags
 
 FORMAT = 1
 OURS = ("source", "checkpoints", "metrics.jsonl", "loss.png", "export", "tokenizer")
 RECORD_FILES = ("config.json", "metrics.jsonl", "inspect.jsonl", "log.txt", "loss.png")
+SOURCE_DRAFT = ".source.partial"
 RESULTS = ("export", "tensorboard", "profile")  # worth a copy, but a resume does without them
 # Flags that say how a launch is carried out, not what it computes. A change is recorded without a warning.
 CASUAL = {"out_dir", "stop_at", "log_every", "val_every", "save_every", "keep_last", "keep_every", "tensorboard"}
@@ -93,9 +94,10 @@ def hold(folder: Path) -> IO[bytes]:
     """Lock a run folder, and clear away what a killed holder left half-written."""
     if not (held := lock(folder / ".lock", wait=False)):
         raise UserError(f"{folder} is in use by another process; stop that one or choose another --out_dir")
-    for leftover in folder.glob(".step_*"):
+    for leftover in (*folder.glob(".step_*"), folder / SOURCE_DRAFT):
         shutil.rmtree(leftover, ignore_errors=True)
-    for pattern in (".seen-*", ".mirror", "tokenizer/.*.tmp", *(f".{name}.*.tmp" for name in RECORD_FILES)):
+    drafts = "tokenizer/.*.tmp", "source/**/.*.py.*.tmp", *(f".{name}.*.tmp" for name in RECORD_FILES)
+    for pattern in (".seen-*", ".mirror", *drafts):
         for leftover in folder.glob(pattern):
             leftover.unlink(missing_ok=True)
     return held
@@ -136,13 +138,12 @@ def check_same_run(folder: Path, script: Path, identity: dict[str, Any]) -> dict
 
 
 def register(
-    folder: Path, flags: RunFlags, script: Path, identity: dict[str, Any], ranks: int
-) -> tuple[dict[str, Any], Callable[[], None]]:
-    """The content of config.json, and a function that writes it and source/, with the code as it is now.
+    folder: Path, flags: RunFlags, script: Path, code: dict[str, bytes], identity: dict[str, Any], ranks: int
+) -> tuple[dict[str, Any], Callable[[dict[str, Any]], None]]:
+    """The content of config.json, and a function that writes such a record, with `code` as source/.
 
     In a folder that has them, refuse another `identity` and record other changes.
     """
-    code = {name: path.read_bytes() for name, path in code_files(script).items()}
     libraries = ("torch", "jax", "flax", "optax", "numpy", "transformers", "tokenizers", "sentencepiece", "fla")
     launch = {
         "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
@@ -173,21 +174,59 @@ def register(
         resume = launch | {"changed": changed, "edited": edited}
         record = old | {key: record[key] for key in ("script", "flags", "typed", "source")}
         record["resumes"] = [*old["resumes"], resume]
-    in_place = (folder / "source").resolve() == script.parent  # a run may be resumed from its own source/
-    return record, partial(_write_record, folder, record, {} if in_place else code)
+    if (folder / "source").resolve() == script.parent:  # resumed from its own source/, which a mirror may have replaced
+        code = _unlike(folder / "source", code)
+    return record, partial(_write_record, folder, code=code)
+
+
+def departs(record: dict[str, Any]) -> bool:
+    """Does the latest launch have other code than the one before, or flags that change what it computes?"""
+    return any(resume["edited"] or resume["changed"].keys() - CASUAL for resume in record["resumes"][-1:])
+
+
+def _unlike(source: Path, code: dict[str, bytes]) -> dict[str, bytes]:
+    return {
+        name: text
+        for name, text in code.items()
+        if not (source / name).exists() or (source / name).read_bytes() != text
+    }
+
+
+def _keep_source(folder: Path, kind: str, first: int) -> str:
+    """Copy source/ under the first free name, which is returned."""
+    name = next(name for n in count(first) if not (folder / (name := f"{kind}.{n}")).exists())
+    try:
+        shutil.copytree(folder / "source", folder / SOURCE_DRAFT).rename(folder / name)
+    finally:
+        shutil.rmtree(folder / SOURCE_DRAFT, ignore_errors=True)
+    return name
+
+
+def rescue_edits(folder: Path) -> None:
+    """Before a mirror's record replaces this one: keep what someone has changed in source/."""
+    if not (folder / "config.json").exists():
+        return
+    recorded = {folder / "source" / name: sha for name, sha in read_json(folder / "config.json")["source"].items()}
+    with writing(folder / "source"):
+        if any(path.is_file() and file_digest(path) != sha for path, sha in recorded.items()):
+            warn(f"the mirror's source/ replaces an edited one, which is kept as {_keep_source(folder, 'edited', 0)}/")
 
 
 def _write_record(folder: Path, record: dict[str, Any], code: dict[str, bytes]) -> None:
     """What source/ held before is kept, be it the code of the last launch or someone's edit of that."""
     source = folder / "source"
-    with writing(source):
-        files = {source / name: text for name, text in code.items()}
-        files = {path: text for path, text in files.items() if not path.exists() or path.read_bytes() != text}
-        if files and source.exists():
-            places = (folder / f"source.{n}" for n in count(len(record["resumes"]) - 1))
-            shutil.copytree(source, earlier := next(place for place in places if not place.exists()))
-            say(f"the earlier code is kept in {earlier}")
-        write_json(folder / "config.json", record)
-        for path, text in files.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(text)
+    with writing(source), ExitStack() as drafts:
+        if not source.exists():
+            write_json(folder / "config.json", record)  # first, or the folder would be taken for another program's
+            for name, text in code.items():
+                (source / name).parent.mkdir(parents=True, exist_ok=True)
+                (source / name).write_bytes(text)
+            return
+        files = {source / name: text for name, text in _unlike(source, code).items()}
+        # Nothing is replaced until all is written, and config.json goes last.
+        for path, text in {folder / "config.json": json_bytes(record), **files}.items():
+            file = drafts.enter_context(replacing(path, parents=True))
+            file.write(text)
+            file.flush()
+        if files:
+            say(f"the run's earlier code is kept in its {_keep_source(folder, 'source', len(record['resumes']) - 1)}/")

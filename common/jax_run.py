@@ -178,9 +178,11 @@ class PodRun(Run):
             if save_minutes and self.world.first(lambda: time.monotonic() - self._last_save > 60 * save_minutes):
                 self.save()
 
+    def _before_saving(self) -> None:
+        super()._before_saving()
+        self._send()
+
     def save(self) -> None:
-        if self.url and self._saved_step != self.step:
-            self.world.first(self._send)  # a checkpoint's rows reach the bucket before it does
         super().save()
         self._last_save = time.monotonic()
 

@@ -136,6 +136,7 @@ class Mirror:
 
     def fetch_record(self) -> None:
         if self.run_id:
+            folder.rescue_edits(self.local)
             fetch_record(self.store, self.local)
 
     def _sealed_files(self, step: int) -> dict[str, str] | str:

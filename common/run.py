@@ -27,7 +27,7 @@ from common import checkpoints, console, folder
 from common.checkpoints import Checkpoints, State
 from common.console import Diverged, Interrupted, Stop, UserError, say, warn
 from common.disks import Disks
-from common.files import read_json
+from common.files import code_files, read_json
 from common.flags import RunFlags
 from common.metrics import Metrics, describe, duration
 from common.mirror import Mirror
@@ -66,15 +66,19 @@ class Run:
         self._unread: list[tuple[int, Any, Any]] = []  # step, loss and gradient norm
         self._counted_to = 0.0  # the moment up to which `train_time_s` is right
         self._saved_step: int | None = None
+        self._code = {name: path.read_bytes() for name, path in code_files(self.script).items()}
+        self._owed: list[Callable[[], object]] = []  # on rank 0: the writes that record this launch
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "Run":
         def register() -> dict[str, Any]:
-            record, self._write_record = folder.register(
-                self.dir, self.flags, self.script, self.identity, self.world.size
+            record, write = folder.register(
+                self.dir, self.flags, self.script, self._code, self.identity, self.world.size
             )
-            if not record["resumes"]:  # else `resume` does it
-                self._write_record()
+            if record["resumes"]:
+                self._owed.append(lambda: write(self.record))
+            else:
+                write(record)
             console.log_to(self.dir / "log.txt")
             self._cleanup.callback(console.log_to, None)
             return record
@@ -228,6 +232,8 @@ class Run:
                     console.record(f"{error.label}: {error}" if isinstance(error, Stop) else f"crashed: {error!r}")
 
     def _say_outcome(self) -> None:
+        if self._owed:
+            say("config.json and source/ keep the flags and code of the launch before")
         parts = [f"{'stopped' if self.step < self.flags.steps else 'done'}: step {self.step}/{self.flags.steps}"]
         if self.metrics and self.metrics.last_validation.get("step") == self.step:
             parts += describe(self.metrics.last_validation)
@@ -251,8 +257,11 @@ class Run:
         elif self.record["resumes"]:
             say("the folder has no sound checkpoint, so the run starts from step 0")
 
+        if self.record["resumes"]:
+            self.record["resumes"][-1]["step"] = self.step
+
         def take_over_folder() -> None:
-            if self.record["resumes"]:  # only now: the tools need a config.json and source/ that load the checkpoints
+            if not (self.checkpoint and folder.departs(self.record)):  # else `save` does it
                 self._write_record()
             self.metrics = Metrics(self.flags, self.dir, self.record, self.step, resumed=bool(self.checkpoint))
 
@@ -264,6 +273,24 @@ class Run:
             self.mirror.start(resumed, self.record["run_id"], self.flags.keep_last, self.flags.keep_every)
         self._interval = (self.step, self.train_time_s, 0)  # the last logged step, its time, and tokens since
         return self.step
+
+    def with_record(self, write: Callable[[], object]) -> None:
+        """Call on every rank. Rank 0 does `write` when config.json and source/ are written.
+
+        The tools need those to describe the newest checkpoint. So a launch with other code or flags records them only
+        as it first saves.
+        """
+        self.world.first(lambda: self._owed.append(write) if self._owed else write())
+
+    @property
+    def has_unsaved_edit(self) -> bool:
+        """On rank 0: was every checkpoint saved by another version of the script?"""
+        return bool(self._owed) and self.script.name in self.record["resumes"][-1]["edited"]
+
+    def _write_record(self) -> None:
+        while self._owed:
+            self._owed[0]()
+            del self._owed[0]
 
     def _on_signal(self, signum: int, frame: object) -> None:
         if self._signal == signum == signal.SIGINT:
@@ -307,10 +334,19 @@ class Run:
         """Call on every rank. Rank 0 writes, and if its disk is full, all end together."""
         self.world.first(lambda: write(self.metrics) if self.metrics else None)
 
+    def _before_saving(self) -> None:
+        """On rank 0. A checkpoint's record and rows reach the disk before it does."""
+        try:
+            self._write_record()
+        except UserError as error:  # no reason to lose the steps
+            warn(f"this launch's code and flags are not recorded yet: {error}")
+        if self.metrics:
+            self.metrics.sync()
+
     def save(self) -> None:
         self.catch_up()
         if self.state and self._saved_step != self.step:
-            self._with_metrics(Metrics.sync)  # a checkpoint's rows reach the disk before it does
+            self.world.first(self._before_saving)
             self.checkpoints.save(self.step, self.state, {"train_time_s": self.train_time_s, "notes": dict(self.notes)})
             self._saved_step = self.step
             if self.mirror:

@@ -57,7 +57,8 @@ def load(flags: ModelFlags) -> Trained:
         model = load_run(run, flags.device)
         if (run.path / "tokenizer").exists():
             model.tokenizer = tokenizers.load(str(run.path.resolve() / "tokenizer"))
-        if not model.is_newest and any(run.script_name in resume["edited"] for resume in run.record["resumes"]):
+        edits = [resume for resume in run.record["resumes"] if run.script_name in resume["edited"]]
+        if any(model.notes["step"] <= edit["step"] if "step" in edit else not model.is_newest for edit in edits):
             warn(f"{run.script_name} was edited during the run, and this earlier checkpoint gets its latest version")
     else:
         need(f"the Hugging Face model {flags.run}", "torch", "transformers")

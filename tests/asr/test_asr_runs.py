@@ -217,6 +217,30 @@ def test_compile_auto_leaves_even_a_long_run_on_a_cpu_uncompiled(tmp_path, corpu
     assert "compile: off" in (run / "log.txt").read_text()
 
 
+def test_an_edit_that_trains_nothing_leaves_the_model_that_the_tools_load(tmp_path, corpus, monkeypatch, capsys):
+    def described():
+        return [(run / name / "config.json").read_text() for name in ("tokenizer", "export")]
+
+    def launch_with(steps, **edit):
+        def read_shape(*args):
+            (shape := original(*args)).update(edit)
+            return shape
+
+        monkeypatch.setattr(asr, "read_shape", read_shape)
+        train(run, steps=steps, **corpus)
+
+    run, original = train(tmp_path / "run", steps=1, **corpus), asr.read_shape
+    before = described()
+    (script := tmp_path / "train_asr_finetune.py").write_text("edited")
+    monkeypatch.setattr(asr, "__file__", str(script))
+    with pytest.raises(UserError, match="does not fit"):
+        launch_with(2, num_hidden_layers=1)
+    launch_with(1, hidden_act="relu")
+    assert described() == before and "has trained nothing" in capsys.readouterr().err
+    launch_with(2, hidden_act="relu")
+    assert [json.loads(text)["hidden_act"] for text in described()] == ["relu", "relu"]
+
+
 def test_a_stop_a_signal_and_a_damaged_checkpoint_all_resume_exactly_in_mid_epoch(tmp_path, corpus):
     flags = corpus | dict(
         steps=9, dropout=0.1, layerdrop=0.2, speed_perturb=0.1, tokenizer="sentencepiece", save_every=1

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 from common.console import Diverged, Interrupted, UserError
+from common.files import replacing
 from common.flags import RunFlags
 from common.run import Run
 from common.world import World
@@ -144,10 +145,54 @@ def test_a_launch_that_cannot_load_the_run_leaves_it_as_it_was(tmp_path, monkeyp
         patch.setattr(Counter, "restore", fail)
         train(run, script=tmp_path / name, rate=2.0)
     assert contents() == before
-    with pytest.raises(ZeroDivisionError):  # once it has loaded the run, its steps and its record stand
+    with pytest.raises(ZeroDivisionError):  # once it has saved, its steps and its record stand
         train(run, crash_at(5), script=tmp_path / name, rate=2.0)
     assert (run / "source" / name).read_text() == code
     assert json.loads((run / "config.json").read_text())["flags"]["rate"] == 2
+
+
+def record_of(run):
+    files = [run / "config.json", *run.glob("source*/**/*"), *run.glob(".source*"), *run.glob(".*.tmp")]
+    return {path: path.is_file() and path.read_bytes() for path in files}
+
+
+@pytest.mark.parametrize("change", [dict(code="two"), dict(code="one", rate=2.0)])
+def test_other_code_or_flags_are_recorded_only_with_a_checkpoint_of_their_own(tmp_path, capsys, change):
+    (script := tmp_path / "idea.py").write_text("one")
+    train(run := tmp_path / "run", script=script, steps=2)
+    before, flags = record_of(run), dict(change, script=script)
+    script.write_text(flags.pop("code"))
+    train(run, steps=2, **flags)  # nothing to train
+    assert record_of(run) == before and "keep the flags and code of the launch before" in capsys.readouterr().out
+    with pytest.raises(ZeroDivisionError):
+        train(run, crash_at(4), **flags)
+    assert record_of(run) == before
+    train(run, **flags)
+    (resume,) = (record := json.loads((run / "config.json").read_text()))["resumes"]
+    assert resume["step"] == 2 and record["flags"]["rate"] == change.get("rate", 1)
+    assert (run / "source/idea.py").read_text() == change["code"]
+
+
+@pytest.mark.parametrize("full_at", ["shutil.copystat", "common.folder.replacing"])
+def test_a_record_that_cannot_be_written_stays_whole_and_costs_no_checkpoint(tmp_path, monkeypatch, capsys, full_at):
+    def full(path, *_, **options):
+        if full_at == "common.folder.replacing" and path.name == "config.json":
+            return replacing(path, **options)
+        raise OSError(28, "No space left on device")
+
+    def make_room(step):
+        if step == 5:
+            assert record_of(run) == before and "not recorded yet" in capsys.readouterr().err
+            monkeypatch.undo()
+
+    (script := tmp_path / "idea.py").write_text("one")
+    train(run := tmp_path / "run", script=script, stop_at=2)
+    before = record_of(run)
+    script.write_text("two")
+    monkeypatch.setattr(full_at, full)
+    train(run, make_room, script=script)
+    assert (run / "checkpoints/step_00000004").is_dir()
+    assert [(run / name / "idea.py").read_text() for name in ("source.0", "source")] == ["one", "two"]
 
 
 def test_a_resume_keeps_what_a_user_put_in_the_runs_code(tmp_path):
@@ -164,9 +209,10 @@ def test_the_code_is_recorded_as_it_was_at_the_launch(tmp_path):
     (script := tmp_path / "idea.py").write_text("one")
     train(folder := tmp_path / "run", script=script, stop_at=2)
     script.write_text("two")
-    with Run(Config(out_dir=str(folder), steps=2), World(), script, {"--width": 4}) as run:
+    with Run(Config(out_dir=str(folder), steps=3), World(), script, {"--width": 4}) as run:
         script.write_text("edited while the model compiles")
         run.resume(Counter())
+        list(run.steps())
     assert (folder / "source/idea.py").read_text() == "two"
 
 

@@ -66,6 +66,16 @@ def test_an_old_disk_takes_the_later_step_of_the_mirror(store, tmp_path):
     assert train(tmp_path / "gone", store).began == 8 and curve(tmp_path / "gone") == WHOLE
 
 
+def test_an_edit_of_the_runs_code_outlasts_the_mirrors_record(store, tmp_path, capsys):
+    train(old := tmp_path / "gone", store, stop_at=8)
+    (script,) = (old / "source").iterdir()
+    original = script.read_text()
+    script.write_text("my fix")
+    shutil.rmtree(old / "checkpoints/step_00000008")
+    assert train(old, store).began == 8 and "kept as edited.0/" in capsys.readouterr().err
+    assert (old / "edited.0" / script.name).read_text() == "my fix" and script.read_text() == original
+
+
 def test_a_damaged_local_checkpoint_is_fetched_again(store, tmp_path):
     (tmp_path / "gone/checkpoints/step_00000006/total").write_text("[0]")
     assert train(tmp_path / "gone", store).began == 6 and curve(tmp_path / "gone") == WHOLE

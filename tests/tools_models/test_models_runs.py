@@ -234,6 +234,17 @@ def test_a_change_to_the_model_is_never_exported_as_native(runs, tmp_path, capsy
     assert model_type() == "trainsheet" and "its logits would be off by" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("edited_after", "warned"), [(10, []), (15, [15]), (30, [15, 30]), (None, [15])])
+def test_weights_from_before_an_edit_get_a_warning(runs, tmp_path, capsys, edited_after, warned):
+    run = runs.clone("speedrun", tmp_path)
+    record = json.loads((run / "config.json").read_text())
+    record["resumes"] = [{"edited": [record["script"]]} | ({"step": edited_after} if edited_after else {})]
+    (run / "config.json").write_text(json.dumps(record))
+    for step in (15, 30):
+        sample.main(sample.Config(run=str(run / f"checkpoints/step_{step:08d}"), tokens=1))
+        assert ("was edited during the run" in capsys.readouterr().err) == (step in warned)
+
+
 def test_a_model_that_cannot_be_reproduced_leaves_the_earlier_export(runs, tmp_path):
     run = runs.clone("speedrun", tmp_path)
     folder = export.main(export.Config(run=str(run / "checkpoints/step_00000015")))
