@@ -518,7 +518,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from common import checkpoints
+from common import checkpoints, twins
 from common.allocator import keep_freed_memory
 from common.batches import IGNORE, Batches, check_divides, validation_batches
 from common.devices import LossScale, Machine, pick_device, put
@@ -832,8 +832,8 @@ class Role:
 
 
 def parameter(*shape: int, **role: Any) -> nn.Parameter:
-    """A parameter with a `Role` and, until `materialize`, no memory."""
-    weight = nn.Parameter(torch.empty(shape, device="meta"))
+    """A parameter with a `Role` and, until `materialize`, no memory. A scalar has the shape (1,), for FSDP."""
+    weight = nn.Parameter(torch.empty(shape or (1,), device="meta"))
     weight.role = Role(**role)  # type: ignore[attr-defined]
     return weight
 
@@ -923,7 +923,7 @@ class UnitRMS(torch.autograd.Function):
 
 def unit_rms(x: Tensor, eps: float, rms: float = 1.0) -> Tensor:
     """rms * x / sqrt(mean of x^2 + eps)."""
-    if x.is_cpu and not torch.compiler.is_compiling():
+    if twins.fast(x.is_cpu and not torch.compiler.is_compiling()):
         return UnitRMS.apply(wide(x), eps, rms)
     y = F.rms_norm(wide(x), x.shape[-1:], eps=eps)
     return y if rms == 1 else y * rms
@@ -1044,9 +1044,11 @@ def shift(x: Tensor, pos: Tensor, by: int = 1) -> Tensor:
 
 def laid_out(x: Tensor) -> Tensor:
     """A contiguous x that compiled code must hold in memory. The compiler drops a plain `.contiguous()`."""
+    x = x.contiguous()
+    if not torch.compiler.is_compiling():
+        return x
     from torch._inductor.inductor_prims import force_stride_order
 
-    x = x.contiguous()
     return force_stride_order(x, x.stride())
 
 
@@ -1112,13 +1114,13 @@ class Conv(nn.Module):
             past = torch.stack([shift(flat, ctx.pos, by) for by in reversed(range(taps))], -1)
             past, weight = past.unflatten(2, (-1, group)), self.weight.unflatten(0, (-1, group))
             y = torch.einsum("btgik,goik->btgo", past, weight).flatten(2)
-        elif torch.compiler.is_compiling():
+        elif twins.fast(not torch.compiler.is_compiling()):
+            newest_first = self.weight[:, 0].T.flip(0).contiguous()
+            y = DepthwiseConv.apply(wide(flat), newest_first, ctx.pos if ctx.segmented else None)
+        else:
             newest_first = Contiguous.apply(self.weight[:, 0].T.flip(0))  # else gathered again for each token
             now, *past_terms = (with_gain(shift(flat, ctx.pos, by), newest_first[by]) for by in range(taps))
             y = wide(StoredGradient.apply(sum(past_terms, now).to(x.dtype)))  # else larger terms are stored, in fp32
-        else:
-            newest_first = self.weight[:, 0].T.flip(0).contiguous()
-            y = DepthwiseConv.apply(wide(flat), newest_first, ctx.pos if ctx.segmented else None)
         return (y if self.bias is None else y + self.bias).view(x.shape)
 
     def activated(self, x: Tensor, ctx: Context, length: float) -> Tensor:
@@ -1204,7 +1206,7 @@ def repeat_heads(x: Tensor, heads: int) -> Tensor:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, reach: Reach, scale: float, softcap: float = 0.0) -> Tensor:
     """Softmax attention. q is (B, T, H, K); k and v may have fewer heads, and v another width."""
-    if q.is_cpu and not softcap and reach.blocks is None:
+    if twins.fast(q.is_cpu) and not softcap and reach.blocks is None:
         q, k, v = (narrow(repeat_heads(x, q.size(2))).transpose(1, 2).contiguous() for x in (q * scale, k, v))
         return BlockAttention.apply(q, k, v, reach.first, reach.span, reach.uneven).transpose(1, 2)
     V = v.size(-1)
@@ -2489,10 +2491,15 @@ def make_ngrams(cfg: Config) -> Iterator[NGram]:
 LOSS_PIECE = 2**26  # logits that --fused_loss_computation holds at a time
 
 
+def to_logits(h: Tensor, head: Tensor) -> Tensor:
+    """For the loss and for the tools alike."""
+    return F.linear(h, head)
+
+
 def cross_entropy(h: Tensor, head: Tensor, targets: Tensor, vocab_size: int | None) -> Tensor:
     """h is (tokens, D). Each token's one distribution is scored against all of its targets (tokens, patch)."""
-    logits = F.linear(h, head)
-    if not h.is_cpu and torch.compiler.is_compiling():  # a slice or a gather would put the gradient in memory in fp32
+    logits = to_logits(h, head)
+    if twins.fast(not h.is_cpu and torch.compiler.is_compiling()):  # a slice or a gather would store an fp32 gradient
         ids = torch.arange(len(head), device=h.device)
         log_p = wide(logits).masked_fill(ids >= (vocab_size or len(head)), -math.inf).log_softmax(-1)
         return torch.stack([F.nll_loss(log_p, t, ignore_index=IGNORE, reduction="none") for t in targets.unbind(1)], 1)
@@ -2532,10 +2539,17 @@ class Dragon(nn.Module):
             any(heads % values[0] for heads in values),
             "--resformer cannot mix a T or A layer's values into an f layer with fewer heads; drop --n_kv_heads",
         )
+        owned = [weight for layer in self.modules() for weight in layer.parameters(recurse=False)]
+        refuse(
+            len(set(owned)) < len(owned), "`materialize` would untie a weight of two layers; share the layer instead"
+        )
         inside = set(self.blocks.parameters())
         self.roles: dict[str, Role] = {}
         for name, weight in self.named_parameters():
             refuse(not hasattr(weight, "role"), f"{name} has no role; make it with this script's Linear or parameter")
+            refuse(weight._version, f"{name} has no memory yet; give its first values as parameter(init=...)")
+            refuse(weight._backward_hooks, f"{name} is yet to be replaced; register its hook after `materialize`")
+            refuse(not weight.requires_grad, f"{name} cannot be frozen; make it with rate_factor=0")
             self.roles[name] = replace(weight.role, in_block=weight in inside)  # type: ignore[attr-defined]
 
     def set_step(self, step: int) -> None:
@@ -2587,7 +2601,7 @@ class Dragon(nn.Module):
             h = h * self.head_factor
         head = rows if self.logit_scale is None else rows * self.logit_scale
         if targets is None:
-            return wide(F.linear(h, head)[..., : cfg.vocab_size])
+            return wide(to_logits(h, head)[..., : cfg.vocab_size])
         geo = features.new_zeros(())
         if cfg.geo_loss_coeff:
             source, table = (h, rows) if cfg.normalize_lm_head else (features, self.embedding)
@@ -3078,12 +3092,14 @@ def validate(model: Dragon, corpus: Corpus, machine: Machine) -> dict[str, float
     def total(scores: Iterator[Tensor]) -> dict[str, float]:
         return corpus.validation_row(machine.sum(torch.stack(list(scores)).sum(0)).numpy())
 
+    model.eval()
     row = total(score(*batch) for batch in validation_batches(tokens, cfg.sequence_length, rows, machine))
     if (K := cfg.patch) > 1 and len(tokens) >= 2 * K:
         end = len(tokens) // K * K  # a patch's targets lie K tokens on, which is K - 1 more than these batches give
         views = tokens[: end - K + 1], tokens[K - 1 : end]
         pairs = zip(*(validation_batches(view, K * cfg.sequence_length, rows, machine) for view in views), strict=True)
         row["val_patch_loss"] = total(score(inputs, targets, K) for (inputs, _), (_, targets) in pairs)["val_loss"]
+    model.train()
     return row
 
 
@@ -3342,6 +3358,37 @@ def resume(run: Run, cfg: Config, machine: Machine, model: Dragon, optimizer: Op
     model.set_step(run.step)
 
 
+def convolved(ctx: Context, x: Tensor, weight: Tensor) -> Tensor:
+    """For the trials: `Conv.activated` as a function of its weight."""
+    conv = Conv(len(weight))
+    del conv.weight
+    conv.weight = weight  # type: ignore[assignment]
+    return torch.stack([conv.activated(narrow(x), ctx, length) for length in (0.0, x.size(-1) ** 0.5)])
+
+
+def check_twins(model: Dragon) -> None:
+    """Refuse an edit that has reached only one of a kernel's forms, or only its forward pass."""
+    T, kinds = BLOCK + 8, {type(layer) for layer in model.modules()}
+    ctx, heads = make_context(torch.zeros(1, T, dtype=torch.long), local_window=20), (1, T, 2, 8)
+
+    def delta(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+        return delta_rule(q, unit_length(k), v, -0.1 * F.softplus(decay), beta.sigmoid(), ctx)
+
+    twins.check("`unit_rms` and `UnitRMS`", partial(unit_rms, eps=1e-6), (4, 8))
+    loss = partial(cross_entropy, targets=torch.tensor([[0], [IGNORE], [4]]), vocab_size=5)
+    twins.check("the branches of `cross_entropy`", loss, (3, 4), (6, 4))
+    for reach in (ctx.whole, ctx.local) * (Attention in kinds and not model.cfg.softcap_attn):
+        twins.check("`attend` and `BlockAttention`", partial(attend, reach=reach, scale=0.3), heads, heads, heads)
+    if Conv in kinds:
+        twins.check("`Conv` and `DepthwiseConv`", partial(convolved, ctx), heads, (16, 1, 4))
+    if DeltaNet in kinds:
+        twins.check("`DeltaChunks` and `KeyProducts`", delta, heads, heads, heads, heads[:3], heads[:3])
+    if MoE in kinds:
+        twins.check(
+            "`ExpertLoop`", partial(expert_matmul, counts=torch.tensor([2, 3]), grouped=False), (5, 4), (2, 3, 4)
+        )
+
+
 def choose_kernels(model: Dragon, machine: Machine) -> frozenset[str]:
     """Try each fast kernel that the model could use, at the model's own head sizes, against its plain twin."""
     cfg, device, T = model.cfg, machine.device, 150
@@ -3359,12 +3406,6 @@ def choose_kernels(model: Dragon, machine: Machine) -> frozenset[str]:
 
     def scan(ctx: Context, q: Tensor, k: Tensor, v: Tensor, decay: Tensor) -> Tensor:
         return linear_scan(q, k, v, -0.1 * F.softplus(decay), ctx)
-
-    def convolved(ctx: Context, x: Tensor, weight: Tensor) -> Tensor:
-        conv = Conv(len(weight))
-        del conv.weight
-        conv.weight = weight  # type: ignore[assignment]
-        return torch.stack([conv.activated(narrow(x), ctx, length) for length in (0.0, x.size(-1) ** 0.5)])
 
     def experts(ctx: Context, x: Tensor, weight: Tensor) -> Tensor:
         return expert_matmul(x, weight, torch.tensor([T - 50, 0, 50], device=device), "grouped" in ctx.fast)
@@ -3544,7 +3585,7 @@ def main(cfg: Config) -> Path | None:
     begin_log()
     cfg = replace(cfg)
     corpus = settle(cfg)
-    model = Dragon(cfg)
+    check_twins(model := Dragon(cfg))
     with Machine(cfg) as machine:
         if machine.device.type == "cpu":
             keep_freed_memory()
@@ -3571,7 +3612,8 @@ def main(cfg: Config) -> Path | None:
                 compile_blocks(model)
             if compiled or model.fast or trained is not model:
                 # An untimed pass compiles, and lets DDP settle its buckets, whose order decides how sums round.
-                accumulate(model, trained, batches[0][: cfg.device_batch_size], machine, 1.0, 1.0)
+                with machine.keeping_random_state():
+                    accumulate(model, trained, batches[0][: cfg.device_batch_size], machine, 1.0, 1.0)
                 model.zero_grad()
                 balance_experts(model, 0.0)
             train(run, machine, model, trained, optimizer, guard, corpus, batches)

@@ -207,7 +207,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from common import branches, schedules
+from common import branches, schedules, twins
 from common.allocator import keep_freed_memory
 from common.batches import IGNORE, Batches, check_divides, validation_batches
 from common.devices import Machine, missing_compiler, pick_device, put
@@ -356,7 +356,7 @@ class RMSNorm(torch.autograd.Function):
 
 
 def norm(x: Tensor, eps: float = 1e-6) -> Tensor:
-    if x.is_cpu and not torch.compiler.is_compiling():
+    if twins.fast(x.is_cpu and not torch.compiler.is_compiling()):
         return RMSNorm.apply(wide(x), eps)
     return F.rms_norm(wide(x), (x.size(-1),), eps=eps)
 
@@ -399,7 +399,7 @@ def pad_rows(weight: Tensor) -> Tensor:
 
 
 def scored(logits: Tensor, targets: Tensor | None) -> Tensor:
-    """Each target's loss; without targets, the logits."""
+    """Each target's loss; without targets, the logits. Validation reports it: add a penalty only with gradients on."""
     if targets is None:
         return wide(logits)
     losses = F.cross_entropy(wide(logits).flatten(0, -2), targets.flatten(), ignore_index=IGNORE, reduction="none")
@@ -459,10 +459,11 @@ class LanguageModel(nn.Module):
 
     def project(self, x: Tensor, weight: Tensor, softcap: float = 0.0) -> Tensor:
         """Onto the vocabulary."""
-        if x.is_cpu:
-            logits = F.linear(x, weight[: self.vocab_size] if len(weight) > self.vocab_size else weight)
-        else:
-            logits = F.linear(x, pad_rows(weight))
+        if not x.is_cpu:
+            weight = pad_rows(weight)
+        elif len(weight) > self.vocab_size:
+            weight = weight[: self.vocab_size]
+        logits = F.linear(x, weight)
         if softcap:  # before the cut, or compiled code would put the logits' gradient in memory in fp32
             logits = softcap * torch.tanh(wide(logits) / softcap)
         return logits if x.is_cpu else logits[..., : self.vocab_size]
@@ -549,7 +550,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None = None, block_mas
     """Each token attends to itself and the `window` tokens before it (None: all). All of shape (B, T, H, D)."""
     B, T, H, D = q.shape
     fused_wins = v.dtype == torch.float32 and window is None and T > KEPT_KEYS
-    if q.is_cpu and block_mask is None and not fused_wins:
+    if twins.fast(q.is_cpu and block_mask is None and not fused_wins):
         q, k, v = (x.to(v.dtype).transpose(1, 2).contiguous().flatten(0, 1) for x in (q / math.sqrt(D), k, v))
         return BlockAttention.apply(q, k, v, T if window is None else window).view(B, H, T, D).transpose(1, 2)
     q, k, v = (x.transpose(1, 2).to(v.dtype) for x in (q, k, v))  # (B, H, T, D)
@@ -1006,9 +1007,14 @@ class GPT2(LanguageModel):
         self.blocks = nn.ModuleList(GPT2Block(config) for _ in range(config.n_layer))
         self.final_norm = nn.LayerNorm(config.n_embd)
 
+    def look_up(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens' rows, and the output matrix. `Tie` passes by the table's own `forward` and hooks."""
+        if torch.compiler.is_compiling() and not (self.embed._forward_hooks or self.embed._forward_pre_hooks):
+            return Tie.apply(self.embed.weight, ids)
+        return self.embed(ids), self.embed.weight
+
     def forward(self, ids: Tensor, targets: Tensor | None = None) -> Tensor:
-        weight = self.embed.weight
-        x, head = Tie.apply(weight, ids) if torch.compiler.is_compiling() else (self.embed(ids), weight)
+        x, head = self.look_up(ids)
         x = x + self.positions.weight[: ids.size(1)]
         for block in self.blocks:
             x = self.apply_block(block, x)
@@ -1068,6 +1074,19 @@ def build_model(config: Config) -> LanguageModel:
     """With fresh weights; `main` then loads --init_from's or a checkpoint's."""
     config = resolve(config)
     return {"speedrun": Speedrun, "fela": Fela, "gpt2": GPT2}[config.arch](config)
+
+
+def check_twins(c: Config) -> None:
+    """Refuse an edit that has reached only one of a kernel's forms, or only its forward pass."""
+    if c.arch != "gpt2":
+        twins.check("`norm` and `RMSNorm`", norm, (4, 8))
+    if c.arch == "fela":
+        twins.check("`FFTConvolution`", causal_convolution, (2, 12, 3), (3, 5))
+    elif c.arch == "gpt2" or c.attention:
+        for window in [None] + [20] * (c.arch == "speedrun" and c.windows):
+            fast, plain = (partial(form, window=window) for form in (attend, plain_attend))
+            qkv = [(1, QUERY_BLOCK + 8, 2, 8)] * 3
+            twins.check("`attend`, `BlockAttention` and `plain_attend`", fast, *qkv, twin=plain)
 
 
 # ---- Optimizer and parameter groups ----
@@ -1473,6 +1492,7 @@ def main(config: Config) -> Path | None:
     machine = Machine(config := resolve(config))
     check_length(config, machine.size)
     check_method(config)
+    check_twins(config)
     config, data = load_data(config, source, data)
     check_flags(config, data)
     config.check_coord_flags()
@@ -1558,6 +1578,8 @@ def train(config: Config, machine: Machine, run: Run, model: LanguageModel, data
         with check.update(step) if check else nullcontext(), run.clock():
             loss = machine.sum(backward(batches[step - 1]))  # like the norm, it stays on the device until it is logged
             grads = [p.grad for p in params if p.grad is not None]
+            if step == 1 and (unused := [n for n, p in model.named_parameters() if p.requires_grad and p.grad is None]):
+                warn(f"the loss does not depend on {', '.join(unused)}")
             grad_norm = total_norm(grads) / guard.factor
             clip(grads, grad_norm, config.grad_clip, guard.factor)
             apply_schedule(optimizers, config, step - 1)

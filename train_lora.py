@@ -23,7 +23,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -167,7 +167,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from common import folder as run_folder
-from common import pretrained, schedules
+from common import pretrained, schedules, twins
 from common.batches import IGNORE, order
 from common.devices import Machine, pick_device, prefer_fp32_on_cpu, put
 from common.files import cache_dir, digest, lock, read_json, replacing, sync, write_json, writing
@@ -418,6 +418,11 @@ class BlockAttention(torch.autograd.Function):
         return by_token(dQ, q), by_token(dK * ctx.scale, k), by_token(dV, v), None, None
 
 
+def attend_on_cpu(q: Tensor, k: Tensor, v: Tensor, pack: Pack, window: int | None) -> Tensor:
+    in_blocks = pack.cache is None and max(pack.lengths) <= LONGEST_IN_BLOCKS
+    return (BlockAttention.apply if in_blocks else attend_apart)(q, k, v, pack, window)
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """RoPE: channel i turns with channel i + D/2. x is (T, H, D); cos and sin are (T, 1, D/2)."""
     a, b = x.chunk(2, dim=-1)
@@ -460,7 +465,7 @@ class Projection(nn.Module):
         return F.linear(x, self.lora_A.to(x.dtype)) * scale
 
     def forward(self, x: Tensor, noise: Tensor | None, shared: Tensor | None = None) -> Tensor:
-        y = F.linear(x, self.weight, self.bias)
+        y = F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
         low = self.narrow(x, noise) if shared is None else shared
         return y if low is None or self.lora_B is None else y.addmm_(low, self.lora_B.to(x.dtype).t())
 
@@ -471,7 +476,7 @@ class RMSNorm(nn.Module):
         self.eps, self.weight = shape.norm_eps, nn.Parameter(torch.empty(shape.width), requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.float(), x.shape[-1:], eps=self.eps).to(x.dtype) * self.weight
+        return F.rms_norm(x.float(), x.shape[-1:], eps=self.eps).to(x.dtype) * self.weight.to(x.dtype)
 
 
 class Block(nn.Module):
@@ -506,8 +511,7 @@ class Block(nn.Module):
             past_k, past_v = pack.cache.get(self, (k[:0], v[:0]))
             k, v = pack.cache[self] = torch.cat([past_k, k]), torch.cat([past_v, v])
         attend = self.attend if len(pack.lengths) > 1 else attend_apart
-        if x.is_cpu and pack.cache is None and max(pack.lengths) <= LONGEST_IN_BLOCKS:
-            attend = BlockAttention.apply
+        attend = attend_on_cpu if x.is_cpu else attend
         return self.after_attention(x, attend(q, k, v, pack, self.window).flatten(1), pack.noise)
 
 
@@ -539,21 +543,28 @@ class HeadLoss(torch.autograd.Function):
         return (grad.float() * (upstream / ctx.lift)).to(grad.dtype), None, None
 
 
+def to_logits(h: Tensor, W: Tensor) -> Tensor:
+    """For the plain loss, the samples and the tools."""
+    return F.linear(h, W.to(h.dtype)).float()
+
+
 def plain_head_loss(h: Tensor, W: Tensor, targets: Tensor) -> Tensor:
     """`HeadLoss` with all its logits kept: its plain twin, and the one to use if W trains."""
-    return F.cross_entropy(F.linear(h, W).float(), targets, reduction="sum")
+    return F.cross_entropy(to_logits(h, W), targets, reduction="sum")
 
 
 class Llama(nn.Module):
     def __init__(self, shape: Shape, config: Config) -> None:
         super().__init__()
         self.shape, self.recompute = shape, bool(config.activation_checkpointing)
+        self.usual_scale = config.lora_alpha / config.lora_rank  # PEFT's, whatever an edited `Projection` takes
         self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(shape.vocab_size, shape.width))
         self.layers = nn.ModuleList(Block(shape, config, window) for window in shape.windows)
         self.norm = RMSNorm(shape)
         self.lm_head = None if shape.tied else nn.Linear(shape.width, shape.vocab_size, False).requires_grad_(False)
         self.frequencies = rope_frequencies(shape.rope, shape.head_width)  # no buffer, so never on the meta device
         self.head_loss: Callable[..., Tensor] = HeadLoss.apply
+        self.dtype: torch.dtype | None = None  # of the activations, where it is not that of a trained embedding
 
     def forward(self, pack: Pack | Tensor) -> Tensor:
         """What the pack asks for. A plain (batch, time) tensor of ids gives (batch, time, V) logits."""
@@ -561,7 +572,7 @@ class Llama(nn.Module):
         if isinstance(pack, Tensor):
             rows = pack.shape
             pack = Pack(pack.flatten(), [rows[1]] * rows[0], torch.arange(pack.numel(), device=pack.device))
-        x = self.embed_tokens(pack.ids)  # (T, d)
+        x = self.embed_tokens(pack.ids).to(dtype=self.dtype)  # (T, d)
         angles = pack.positions[:, None, None] * put(self.frequencies, x.device)  # (T, 1, D/2), in fp32
         inputs = angles.cos().to(x.dtype), angles.sin().to(x.dtype), pack
         for block in self.layers:
@@ -570,11 +581,11 @@ class Llama(nn.Module):
         h, W = self.norm(x[pack.places]), (self.lm_head or self.embed_tokens).weight  # (N, d), (V, d)
         if pack.targets is not None:
             return (plain_head_loss if W.requires_grad else self.head_loss)(h, W, pack.targets)
-        logits = F.linear(h, W).float()
+        logits = to_logits(h, W)
         return logits.unflatten(0, rows) if rows else logits
 
     def frozen(self) -> dict[str, nn.Parameter]:
-        """The base model's weights, under the names that its files use."""
+        """The base model's weights, under the names that its files use. Name any that you add `lora_*`."""
         named = ((name, p) for name, p in self.named_parameters() if ".lora_" not in name)
         return {name if name.startswith("lm_head") else f"model.{name}": p for name, p in named}
 
@@ -590,7 +601,10 @@ def skeleton(shape: Shape, config: Config, dtype: torch.dtype = torch.float32) -
     with torch.device("meta"):
         model = Llama(shape, config)
     for p in model.frozen().values():
-        p.data = p.data.to(dtype)
+        if p.requires_grad:  # unfrozen by an edit. In 16 bits its updates would round away
+            model.dtype = dtype
+        else:
+            p.data = p.data.to(dtype)
     return model
 
 
@@ -666,6 +680,10 @@ def load_model(base: Pretrained, shape: Shape, config: Config, machine: Machine 
         for module in (*model.layers, model):
             fully_shard(module, mesh=mesh)
     model.to_empty(device=device)
+    added: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if re.search(r"\.lora_(?![AB]$)", name)}
+    added |= {name: buffer for name, buffer in model.named_buffers() if buffer.is_floating_point()}
+    for tensor in added.values():
+        local(tensor).fill_(math.nan)
 
     def my_rows(p: Tensor) -> slice:
         start = rank * math.ceil(len(p) / ranks)
@@ -682,6 +700,10 @@ def load_model(base: Pretrained, shape: Shape, config: Config, machine: Machine 
                 A, noise = draw_adapter(name, layer.lora_A.size(1), config)
                 local(layer.lora_A).copy_(A[my_rows(layer.lora_A)])
                 layer.channel_noise = noise.to(device)
+    if unset := [name for name, tensor in added.items() if local(tensor).isnan().any()]:
+        raise UserError(
+            f"{unset[0]} has no first values, as the model is built without memory; fill it in `load_model`"
+        )
     if machine:
         say(f"weights: read {read:,} of {sum(p.numel() for p in model.frozen().values()):,} on this rank")
     return model
@@ -694,6 +716,18 @@ def build_model(config: Config) -> Llama:
     return load_model(base, check_weights(base, shape, config), config)
 
 
+def check_twins(shape: Shape, config: Config) -> None:
+    """Refuse an edit that has reached only one of a kernel's forms, or only its forward pass."""
+    ids, head_loss = torch.arange(T := QUERY_BLOCK + 20), skeleton(shape, config).head_loss
+    for window in {window and 20 for window in shape.windows}:
+        options: dict[str, Any] = dict(pack=Pack(ids, [T - 12, 12], ids), window=window)
+        fast, plain = partial(attend_on_cpu, **options), partial(attend_apart, **options)
+        twins.check("`attend_on_cpu` and `attend_apart`", fast, (T, 4, 8), (T, 2, 8), (T, 2, 8), twin=plain)
+    W = torch.arange(40, dtype=torch.float64).view(5, 8).sin()
+    losses = (lambda h: head_loss(h, W, ids[:4])), (lambda h: plain_head_loss(h, W, ids[:4]))
+    twins.check("`Llama.head_loss` and `plain_head_loss`", losses[0], (4, 8), twin=losses[1])
+
+
 def use_fast_paths(model: Llama, machine: Machine, flash: bool) -> None:
     """On an accelerator: compare each fast path with its plain twin, and use it if they agree."""
     s, draw, lengths = model.shape, torch.Generator().manual_seed(0), [150, 1, 73]
@@ -703,7 +737,7 @@ def use_fast_paths(model: Llama, machine: Machine, flash: bool) -> None:
         return torch.randn(size, generator=draw).to(machine.device, machine.dtype)
 
     W, ids = noise(1000, 64) / 8, torch.arange(T, device=machine.device)
-    losses = (lambda h: HeadLoss.apply(h, W, ids)), (lambda h: plain_head_loss(h, W, ids))
+    losses = (lambda h, fast=model.head_loss: fast(h, W, ids)), (lambda h: plain_head_loss(h, W, ids))
     if not machine.fast_path_agrees("the chunked loss", *losses, [noise(T, 64)]):
         model.head_loss = plain_head_loss
 
@@ -939,9 +973,11 @@ def clip_gradients(model: Llama, config: Config, machine: Machine, factor: float
 def evaluate(model: Llama, val: Examples, config: Config, machine: Machine) -> float:
     """The mean loss over every answer token, each example once."""
     total, at_once = torch.zeros((), dtype=torch.float64), 128 * machine.size
+    model.eval()
     for start in range(0, len(val), at_once):
         for members in lay_out((val.lengths[start : start + at_once] - 1).tolist(), config, machine):
             total += model(make_pack([val[start + i] for i in members], machine)).item()
+    model.train()
     return machine.sum(total).item() / val.answer_tokens
 
 
@@ -950,11 +986,13 @@ def generate(model: Llama, prompt: list[int], limit: int, stop: set[int], machin
     """The greedy continuation, with cached keys and values. All ranks call it together."""
     ids, seen = list(prompt), 0
     cache: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+    model.eval()
     while len(ids) < len(prompt) + limit and not (seen and ids[-1] in stop):
         fresh = torch.tensor(ids[seen:], device=machine.device)
         pack = Pack(fresh, [len(fresh)], fresh.new_tensor([len(fresh) - 1]))
         pack.positions, pack.cache, seen = pack.positions + seen, cache, len(ids)
         ids.append(machine.highest(int(model(pack).argmax())))  # a near tie must not part the ranks
+    model.train()
     return ids[len(prompt) :]
 
 
@@ -972,7 +1010,7 @@ def show_samples(when: str, model: Llama, data: Data, config: Config, machine: M
 
 @torch.no_grad()
 def adapter_pairs(model: Llama) -> dict[str, tuple[Tensor, Tensor]]:
-    """Each adapted projection's whole A and B, on the CPU. All ranks call it together."""
+    """Each adapted projection's whole A and B, on the CPU, for a scale of alpha / r. All ranks call it together."""
 
     def whole(p: Any) -> Tensor:
         return (p.full_tensor() if hasattr(p, "full_tensor") else p).to("cpu", copy=True)
@@ -982,7 +1020,7 @@ def adapter_pairs(model: Llama) -> dict[str, tuple[Tensor, Tensor]]:
     for name, layer in layers.items():
         if layer.lora_B is not None:
             owner = layer if layer.lora_A is not None else layers[f"{name.rpartition('.')[0]}.q_proj"]
-            pairs[f"model.{name}"] = whole(owner.lora_A), whole(layer.lora_B)
+            pairs[f"model.{name}"] = whole(owner.lora_A), whole(layer.lora_B) * (owner.scale / model.usual_scale)
     return pairs
 
 
@@ -1079,6 +1117,9 @@ def export(
             write_json(draft / "generation_config.json", generation_settings(base, data))
             draft.rename(merged)
 
+    adapters = {p for layer in model.modules() if isinstance(layer, Projection) for p in (layer.lora_A, layer.lora_B)}
+    if others := [name for name, p in model.named_parameters() if p.requires_grad and p not in adapters]:
+        warn(f"{folder} lacks the trained {others[0]}, as PEFT's adapter has only A and B; tools/export.py bundles all")
     machine.first(write_adapter)
     say(f"export: a PEFT adapter in {folder}")
     if config.merge:
@@ -1235,6 +1276,7 @@ def main(config: Config) -> Path | None:
                 raise
             warn("the data is text, and is not checked without the model's files; --tokenizer names a stand-in")
     machine = Machine(config)
+    check_twins(shape, config)
     plan_memory(shape, config, machine)
     if base and not (config.dry_run and base.on_hub):  # the last of the checks, as it may download a lot
         shape = check_weights(base, shape, config)

@@ -198,7 +198,7 @@ from common import schedules
 from common.batches import IGNORE, validation_batches
 from common.console import warn
 from common.jax_checkpoints import JaxState, named_by
-from common.jax_devices import Chips, Pod, compiling, hasty_options, on_tpu, refused_bytes
+from common.jax_devices import Chips, Pod, compiling, gaps_between, hasty_options, on_tpu, refused_bytes
 from common.jax_feed import Batch, Feed, Markers, Source, Windows
 from common.jax_run import PodRun, bucket_url
 from common.run import show_flags
@@ -333,13 +333,15 @@ cpu_dot.defvjp(lambda a, b: (cpu_dot(a, b), (a, b)), cpu_dot_backward)
 
 
 def cpu_einsum(pattern: str, x: Array, weight: Array) -> Array:
-    """As one product of two matrices. The weight's first axes are those that are summed over."""
+    """As one product of two matrices."""
     left, right, out = re.split(",|->", pattern.replace("...", "wxyz"[: x.ndim - 1]))
     inner = "".join(axis for axis in right if axis in left)
     outer = "".join(axis for axis in left if axis not in right)
-    x, K = jnp.einsum(f"{left}->{outer}{inner}", x), math.prod(weight.shape[: len(inner)])
+    new = "".join(axis for axis in right if axis not in left)
+    x, weight = jnp.einsum(f"{left}->{outer}{inner}", x), jnp.einsum(f"{right}->{inner}{new}", weight)
+    K = math.prod(weight.shape[: len(inner)])
     y = cpu_dot(x.reshape(-1, K), weight.reshape(K, -1)).reshape(*x.shape[: len(outer)], *weight.shape[len(inner) :])
-    return jnp.einsum(f"{outer}{right[len(inner) :]}->{out}", y)
+    return jnp.einsum(f"{outer}{new}->{out}", y)
 
 
 def cpu_attention_forward(q: Array, k: Array, v: Array, segments: Array) -> tuple[Array, Any]:
@@ -487,10 +489,14 @@ def rope(x: Array, cos: Array, sin: Array) -> Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
 
+def swiglu(gate: Array, up: Array) -> Array:
+    return jax.nn.silu(gate) * up
+
+
 @jax.checkpoint
 def cpu_swiglu(gate: Array, up: Array) -> Array:
     """In fp32 throughout, and worked out again for the gradient: cheaper than rounding and storing each part."""
-    return (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(up.dtype)
+    return swiglu(gate.astype(jnp.float32), up).astype(up.dtype)
 
 
 class Block(nnx.Module):
@@ -514,7 +520,7 @@ class Block(nnx.Module):
 
         y = on.split(self.mlp_norm(x, on), ROWS, "sequence", None)
         gate, up = (on.split(on.matmul("btd,df->btf", y, w), *RESIDUAL) for w in (self.gate, self.up))
-        y = cpu_swiglu(gate, up) if on.one_cpu else jax.nn.silu(gate) * up
+        y = (cpu_swiglu if on.one_cpu else swiglu)(gate, up)
         return on.split(x + on.matmul("btf,fd->btd", y, self.down), *RESIDUAL)
 
 
@@ -670,6 +676,10 @@ class Program:
             return NamedSharding(mesh, P(*[None] * (weight.ndim - len(split)), *split))  # the layer axis stays whole
 
         self.graph, self.variables = nnx.split(nnx.eval_shape(lambda: build_model(config)))
+        if fixed := [path for path, x in nnx.to_flat_state(self.variables) if not isinstance(x, nnx.Param)]:
+            raise UserError(
+                f"{fixed[0][-1]} is no nnx.Param, but would be trained; compute a constant where it is used"
+            )
         weights = nnx.to_pure_dict(self.variables, sharding)
         shapes = jax.eval_shape(self.create)
         moments = optax.tree_map_params(
@@ -947,6 +957,23 @@ def check_splash(config: Config, pod: Pod) -> None:
         config.use_flash_attention = False
 
 
+def check_twins() -> None:
+    """Refuse an edit that has reached only one of a kernel's forms, or only its forward pass."""
+    segments = np.array([[0] * 5 + [1] * 7], np.int32)
+    attention = (lambda *qkv, form=form: form(*qkv, segments) for form in (cpu_attention, dense_attention))
+    trials: dict[str, Any] = {
+        "`cpu_attention` and `dense_attention`": (*attention, [(1, 2, 12, 4), (1, 1, 12, 4), (1, 1, 12, 4)]),
+        "`cpu_norm_backward` and `rms_norm`": (cpu_norm, lambda x, gain: rms_norm(x, gain)[0], [(3, 8), (8,)]),
+        "`cpu_swiglu` and `swiglu`": (cpu_swiglu, swiglu, [(8,), (8,)]),
+    }
+    for names, gap in zip(trials, gaps_between(list(trials.values()), np.float32, hasty_options()), strict=True):
+        if not gap <= 1e-4:
+            raise UserError(
+                f"{names} differ by {gap:.1e}, forward or backward. After an edit, change the other to match, or set "
+                "`one_cpu` to false in `Program`, which takes the plain forms alone"
+            )
+
+
 def prepare_step(config: Config, pod: Pod) -> tuple[Program, Any]:
     """Lay the step out, and for a TPU compile it, before anything is allocated. The config takes on what was chosen."""
     chips = pod.chips
@@ -1027,6 +1054,8 @@ def train(c: Config, run: PodRun, program: Program, train_step: Any, state: JaxS
     create = None if state.arrays else program.compile_create()  # XLA compiles each while Python traces the next
     new_step = None if train_step else program.compile_step()
     new_losses = program.compile_losses()
+    if program.layout.one_cpu:
+        check_twins()
     train_step = new_step.result() if new_step else train_step
     create_state, losses = create and create.result(), new_losses.result()
     run.world.highest(0)  # a barrier: on CPUs, the first collective waits only 30 s for a slower host

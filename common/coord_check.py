@@ -97,7 +97,7 @@ class CoordCheck:
         run: Row,
         run_id: str = "",
     ) -> None:
-        self.world, self.matrices, self.blocks, self.probe = world, matrices, blocks, probe
+        self.world, self.model, self.matrices, self.blocks, self.probe = world, model, matrices, blocks, probe
         self.folder, self.steps = Path(flags.coord_check_sweep_dir).expanduser(), flags.recorded_steps()
         self.judges = flags.coord_check_verdict
         self.weights = {name: model.get_parameter(name) for name in matrices}
@@ -121,10 +121,12 @@ class CoordCheck:
             return lambda _, __, out: seen.update({name: (out if torch.is_tensor(out) else out[0]).float().clone()})
 
         hooks = [block.register_forward_hook(keeper(name)) for name, block in self.blocks.items()]
+        self.model.eval()  # or dropout would pass for a change in the weights
         try:
             with torch.no_grad():
                 logits = self.probe().float()
         finally:
+            self.model.train()
             for hook in hooks:
                 hook.remove()
         return seen | {"logits": logits}

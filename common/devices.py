@@ -233,6 +233,14 @@ class Machine(World):
         """Call once the model is built, so that dropout differs between ranks. A resume restores the generators."""
         torch.manual_seed(self.flags.seed + 1 + self.rank)
 
+    @contextmanager
+    def keeping_random_state(self) -> Iterator[None]:
+        """For work that a resumed run does and an unbroken one does not."""
+        states = [(module, module.get_rng_state()) for module in self.generators.values()]
+        yield
+        for module, state in states:
+            module.set_rng_state(state)
+
     def gather(self, value: Any, *, background: bool = False) -> list[Any]:
         if self.size == 1:
             return [value]

@@ -79,6 +79,28 @@ def compiling(lowered: jax.stages.Lowered, options: dict[str, Any] | None = None
     return ThreadPoolExecutor(1).submit(lowered.compile, options)
 
 
+Kernel = Callable[..., jax.Array]
+
+
+def gaps_between(
+    trials: Sequence[tuple[Kernel, Kernel, Sequence[Sequence[int]]]], dtype: Any, options: dict[str, Any] | None = None
+) -> list[float]:
+    """Each kernel's largest relative gap to its twin, forward or backward, on random inputs of those shapes."""
+    draw = np.random.default_rng(0)
+    inputs = [[draw.standard_normal(shape).astype(dtype) for shape in shapes] for *_, shapes in trials]
+
+    def both_ways(path: Kernel, leaves: list[jax.Array]) -> list[jax.Array]:
+        out, backward = jax.vjp(path, *leaves)
+        return [out, *backward(np.random.default_rng(1).standard_normal(out.shape).astype(out.dtype))]
+
+    def everything(inputs: list[list[jax.Array]]) -> Any:
+        return [[both_ways(path, xs) for path in trial[:2]] for trial, xs in zip(trials, inputs, strict=True)]
+
+    results = compiling(jax.jit(everything).lower(inputs), options).result()(inputs)
+    pairs = (zip(*sides, strict=True) for sides in jax.tree.map(lambda x: np.asarray(x, np.float32), results))
+    return [np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pair]) for pair in pairs]
+
+
 def refused_bytes(error: Exception) -> float | None:
     """What a program would take on each chip, if `error` is the TPU compiler's refusal of it for that."""
     found = re.search(r"(?s)RESOURCE_EXHAUSTED.*?(?:hbm|HBM).*?(?:Used |\()([\d.]+)([MGT])", str(error))
@@ -234,20 +256,8 @@ class Pod(World):
     ) -> bool:
         """Compare a kernel with its plain twin on random inputs, forward and backward, and say which all will use."""
         tolerance = 5e-2 if self.chips.tpu or self.chips.precision == "bf16" else 1e-4
-        draw = np.random.default_rng(0)
-        inputs = [draw.standard_normal(shape).astype(self.chips.dtype) for shape in shapes]
-
-        def results(path: Callable[..., jax.Array]) -> list[np.ndarray]:
-            def both_ways(*leaves: jax.Array) -> list[jax.Array]:
-                out, backward = jax.vjp(path, *leaves)
-                return [out, *backward(np.random.default_rng(1).standard_normal(out.shape).astype(out.dtype))]
-
-            compiled = compiling(jax.jit(both_ways).lower(*inputs)).result()
-            return [np.asarray(x, np.float32) for x in compiled(*inputs)]
-
         try:
-            pairs = zip(results(fast), results(plain), strict=True)
-            gap = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
+            (gap,) = gaps_between([(fast, plain, shapes)], self.chips.dtype)
         except Exception as error:  # whatever the kernel's compiler raises on this hardware
             return self.choose_path(name, error, tolerance)
         return self.choose_path(name, gap, tolerance)

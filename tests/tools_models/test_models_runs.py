@@ -346,7 +346,7 @@ def test_a_lora_run_on_completions_is_no_chat_model_nor_is_its_export(tmp_path):
 
 def test_a_lora_run_refuses_another_base_and_bundles_a_changed_copy(runs, tmp_path):
     run = runs.clone("lora", tmp_path)
-    edit_source(run, "logits = F.linear(h, W).float()", "logits = 2 * F.linear(h, W).float()")
+    edit_source(run, "logits = to_logits(h, W)", "logits = 2 * to_logits(h, W)")
     folder, ids = export.main(export.Config(run=str(run))), [[5, 6, 7, 8]]
     logits = load(ModelFlags(run=str(folder))).logits(np.array(ids))
     assert (folder / "_bundled.py").exists() and gap(torch.tensor(logits), 2 * runs.logits("lora", ids)) < 1e-6
