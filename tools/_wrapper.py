@@ -102,8 +102,10 @@ class TrainsheetForCausalLM(PreTrainedModel, GenerationMixin):
         if attention_mask is not None and not attention_mask.all():
             order = (attention_mask == 0).to(torch.uint8).argsort(dim=1, stable=True)
             input_ids = input_ids.gather(1, order)
-        self.inner.training, halved = self.training, self.dtype in (torch.bfloat16, torch.float16)
-        with torch.autocast(input_ids.device.type, self.dtype) if halved else nullcontext():
+        # As in training, `dtype=` sets the products' precision, and the weights stay in fp32.
+        half = next((kind for kind in (self.dtype, self.config.dtype) if kind in (torch.bfloat16, torch.float16)), None)
+        self.inner.training = self.training
+        with torch.autocast(input_ids.device.type, half) if half else nullcontext():
             logits = self.inner(input_ids.long())
         if order is not None:
             logits = logits.take_along_dim(order.argsort(1)[..., None], 1)
