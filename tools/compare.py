@@ -135,8 +135,14 @@ def choose_metric(config: Config, runs: list[Run]) -> str:
     if not any(run.series(metric) for run in runs):
         logged = sorted({key for run in runs for row in run.rows for key in row} - set(AXES))
         raise UserError(f"no run has logged {metric}; --metric can be {', '.join(logged) or 'nothing yet'}")
+    named = list({tuple(run.record["flags"].get("val_data") or ()) for run in runs})
     if differs("tokenizer") and metric in ("loss", "val_loss"):
         warn(f"the runs' tokenizers differ, so their {metric} is not in the same unit; see --metric")
+    elif differs("tokenizer") and metric.startswith("val_") and (len(named) > 1 or not named[0]):
+        warn(
+            f"the runs' tokenizers differ, and so may the text that each held out; for a fair {metric}, give them one "
+            "--val_data, or score them with tools/evaluate.py --data"
+        )
     elif differs("validation data") and not differs("tokenizer") and metric.startswith("val_"):
         warn(f"the runs were validated on different data, so their {metric} may differ for that alone")
     return metric

@@ -78,6 +78,13 @@ def test_runs_with_other_tokenizers_are_judged_in_bits_per_byte(tmp_path, compar
         compared(metric="accuracy")
 
 
+@pytest.mark.parametrize(("first", "second"), [([], []), (["a.txt"], []), (["a.txt"], ["a.txt"])])
+def test_other_tokenizers_hold_out_other_text_unless_it_is_named(tmp_path, compared, capsys, first, second):
+    make_run(tmp_path / "a", 2.0, val_data=first), make_run(tmp_path / "b", 5.0, tokenizer="u", val_data=second)
+    compared()
+    assert ("the text that each held out" in capsys.readouterr().err) == (not second)
+
+
 def test_a_folder_without_runs_is_refused(compared):
     with pytest.raises(UserError, match="holds no run"):
         compared()
