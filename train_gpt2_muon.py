@@ -150,7 +150,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         matrix_lr=0.12, emb_lr=0.15, head_lr=0.02, grad_clip=0.0,
         softcap=0.0, normuon=False, cautious_decay=False, weight_decay=0.0, val_tokens=1 << 20,
     ),
-    "sprint-wide": SMALL | dict(  # what sprint becomes on a large vocabulary, such as the characters of Chinese
+    "sprint-wide": SMALL | dict(  # what sprint becomes where rare ids are many, as among the characters of Chinese
         n_embd=64, n_layer=1, n_head=1, mlp_width=64, seq_len=256, total_batch=2048, steps=192,
         attention=True, ngram_order=2, ngram_rows=16384, copy_order=4, value_embeds=True, common_ids=512,
         matrix_lr=0.08, emb_lr=0.4, head_lr=0.01, grad_clip=0.0,
@@ -1063,7 +1063,8 @@ def adopt_shape(config: Config, source: Weights) -> None:
     if shape.get("arch") in ARCH_SHAPE:
         shape = {name: shape[name] for name in f"{SHAPE} {ARCH_SHAPE[shape['arch']]}".split() if name in shape}
         for name, value in shape.items():
-            if config.typed(name) and getattr(config, name) != value != 0:
+            derived = value == 0 and name in ("n_head", "mlp_width", "n_positions", "fno_taps", "ngram_rows")
+            if config.typed(name) and getattr(config, name) != value and not derived:
                 raise UserError(
                     f"--{name} is {getattr(config, name)}, but {value} in --init_from's model; leave it out"
                 )
@@ -1444,17 +1445,20 @@ def read_data(config: Config, source: Weights | None, default_tokenizer: str) ->
 
 
 def fit_sprint(c: Config, source: Weights | None) -> Corpus:
-    """Read the data. Widen the sprint for a large vocabulary, and keep it to one pass: its tables overfit on more."""
+    """Read the data. Widen the sprint for many rare ids, and keep it to one pass: its tables overfit on more."""
     apart = c.num_nodes > 1 and (c.own_data or c.btm)  # nodes with different texts must still agree
     c.fill(val_tokens=PRESETS["sprint"]["val_tokens"])
     c.require("seq_len", lambda n: n > 0, "1 or more")
     data = read_data(c, source, "bytes" if apart or source else corpus.ALPHABET_IF_LARGE)
-    if c.preset == "sprint" and (data.tokenizer or data).vocab_size > corpus.SMALL_VOCABULARY:
-        say(f"preset: sprint-wide, the sprint for a vocabulary of over {corpus.SMALL_VOCABULARY} ids")
-        c.preset = "sprint-wide"
+    if c.preset == "sprint" and (data.tokenizer or data).vocab_size > (common := corpus.SMALL_VOCABULARY):
+        if apart or (data.train.read(0, min(len(data.train), 1 << 20)) >= common).mean() > 0.1:
+            say(f"preset: sprint-wide, the sprint for a text that makes much use of over {common} ids")
+            c.preset = "sprint-wide"
+        elif not source:
+            c.choose(common_ids=common)
     batch, steps, T = (PRESETS[c.preset or ""][name] for name in ("total_batch", "steps", "seq_len"))
     if c.typed("total_batch"):  # 8 sequences or more, unless they would be too short
-        c.choose(seq_len=max(64, math.gcd(T, c.total_batch // 8)))
+        c.choose(seq_len=max(64, math.gcd(T, c.total_batch, 1 << (c.total_batch // 16).bit_length())))
     if apart:
         return data
     targets, least = (len(data.train) - 1) // c.num_nodes, 8 * c.seq_len if c.typed("seq_len") else 512

@@ -14,12 +14,16 @@ MIN_COUNT = 4  # rarer characters stay bytes, so the model also learns to spell 
 MAX_CHARACTERS = 8192
 
 
-def find(inputs: Sequence[writer.Input], limit: int | None) -> tokenizers.Tokenizer:
-    """Of at most `limit` characters of the inputs, commonest first. Cached, so that cached tokens need no network."""
+def find(inputs: Sequence[writer.Input], limit: int | None, holds_out: bool) -> tokenizers.Tokenizer:
+    """Of at most `limit` characters of the inputs, commonest first. Cached, so that cached tokens need no network.
+
+    With `holds_out`, their end will be validated on, and has no say.
+    """
     if other := next((entry for entry in inputs if entry.kind != "text"), None):
         raise UserError(f"--tokenizer alphabet needs text, and {other.file.url} holds token ids; name their tokenizer")
-    left = min(SAMPLE_CHARS, limit or SAMPLE_CHARS)
-    recipe = writer.recipe({"train": inputs}, None, writer.READERS, left, MIN_COUNT, MAX_CHARACTERS, "by count")
+    share = 0.85 if holds_out else 1  # the last tenth of the tokens may be more than a tenth of the characters
+    left = min(most := round(SAMPLE_CHARS / share), limit or most)
+    recipe = writer.recipe({"train": inputs}, None, writer.READERS, left, share, MIN_COUNT, MAX_CHARACTERS, "by count")
     if not ((folder := cache_dir("alphabets", recipe)) / tokenizers.INFO).exists():
         sample = []
         for piece in (p for entry in inputs for p in entry.pieces(documents.Blanks())):
@@ -27,6 +31,7 @@ def find(inputs: Sequence[writer.Input], limit: int | None) -> tokenizers.Tokeni
             if (left := left - len(piece.text)) <= 0:
                 break
         codes = tokenizers.code_points("".join(sample))
+        codes = codes[: round(share * len(codes))]
         codes, counts = np.unique(codes[codes > 127], return_counts=True)
         commonest = np.argsort(-counts, kind="stable")[: min(MAX_CHARACTERS, (counts >= MIN_COUNT).sum())]
         tokenizers.Alphabet("".join(map(chr, codes[commonest]))).save(folder)

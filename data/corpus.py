@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -149,6 +150,7 @@ def settle_tokenizer(
     An alphabet comes from `train`, the inputs to train on, of which at most `limit` tokens will be read.
     """
     claims = {owner: tokenizers.load(name) for owner, name in made_with.items()}
+    find_alphabet = partial(alphabet.find, train or inputs, limit, holds_out=len(train) == len(inputs))
     size = None
     shards = {entry.file.url.rpartition("/")[0]: entry.file for entry in reversed(inputs) if entry.kind == "shard"}
     for folder in (sources.local_shard(file).parent for file in shards.values()):
@@ -159,7 +161,7 @@ def settle_tokenizer(
             size, claims = (meta, claims) if isinstance(meta, int) else (size, claims | {str(folder): meta})
     if typed == "alphabet":
         if not any(claim.kind == "alphabet" for claim in claims.values()):  # else the shards' or the model's is meant
-            claims["--tokenizer"] = alphabet.find(train or inputs, limit)
+            claims["--tokenizer"] = find_alphabet()
     elif typed:
         claims["--tokenizer"] = tokenizers.load(typed)
     for (a, first), (b, second) in itertools.pairwise(claims.items()):
@@ -173,7 +175,7 @@ def settle_tokenizer(
     if all(entry.kind == "text" for entry in inputs):
         if default != ALPHABET_IF_LARGE:
             return tokenizers.load(default), None
-        found = alphabet.find(train or inputs, limit)
+        found = find_alphabet()
         return (found if found.vocab_size > SMALL_VOCABULARY else tokenizers.Bytes()), None
     if text := next((entry for entry in inputs if entry.kind == "text"), None):
         raise UserError(f"{text.file.url} is text, among ids whose tokenizer is unknown; name that with --tokenizer")

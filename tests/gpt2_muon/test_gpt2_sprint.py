@@ -50,7 +50,8 @@ def test_typed_flags_win_and_a_longer_run_keeps_the_batch(tmp_path):
 
     assert sizes() == (43, 2048, 256) and sizes(steps=500) == sizes(tokens=500 * 2048) == (500, 2048, 256)
     assert sizes(total_batch=4096) == (21, 4096, 512) and sizes(seq_len=128) == (43, 2048, 128)
-    assert sizes(total_batch=1536) == (56, 1536, 64) and sizes(total_batch=128) == (56, 128, 64)
+    assert sizes(total_batch=1536) == (56, 1536, 128) and sizes(total_batch=128) == (56, 128, 64)
+    assert [sizes(total_batch=n)[2] for n in (6144, 8192, 9216, 12288, 66560)] == [512, 1024, 1024, 1024, 1024]
     assert sizes(seq_len=100) == (37, 2400, 100) and sizes(seq_len=1024) == (10, 8192, 1024)
 
 
@@ -61,6 +62,19 @@ def test_a_large_alphabet_widens_it(tmp_path):
     assert settled(tmp_path, hanzi(600, 5), n_embd=48)[0].n_embd == 48
     assert settled(tmp_path, hanzi(600, 5), mlp_width=0, own_data=True)[0].mlp_width == 64
     assert settled(tmp_path, hanzi(600, 5), tokenizer="bytes", vocab_size=1024)[0].preset == "sprint"
+
+
+def test_a_large_alphabet_that_is_little_used_only_splits_its_softmax(tmp_path):
+    config, data = settled(tmp_path, text := hanzi(600, 5) + "x" * 30_000)
+    assert (data.vocab_size, config.preset, config.common_ids) == (861, "sprint", 512)
+    assert settled(tmp_path, text, common_ids=0)[0].common_ids == 0
+
+
+@pytest.mark.parametrize("flag", [dict(softcap=2.0), dict(attention=True), dict(common_ids=100)])
+def test_what_the_starting_model_has_turned_off_cannot_be_typed_on(tmp_path, text_file, flag):
+    start = train(tmp_path / "start", str(text_file), preset="sprint", steps=1)
+    with pytest.raises(UserError, match=f"--{next(iter(flag))} is .* in --init_from's model"):
+        train(tmp_path / "run", str(text_file), preset="sprint", init_from=str(start), **flag)
 
 
 def test_flags_are_checked_against_the_fitted_sizes(tmp_path, capsys):

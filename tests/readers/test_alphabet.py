@@ -35,9 +35,14 @@ def test_only_the_frequent_characters_of_the_training_text_get_an_id(tmp_path):
     assert ids_of(loaded.val) == [*as_bytes("🙂" * 9)[:-1], 262, 2]
 
 
+def test_a_held_out_end_has_no_say(tmp_path):
+    loaded = load(written(tmp_path / "a.txt", "é" * 900 + "日" * 100), tokenizer="alphabet")
+    assert loaded.tokenizer.characters == "é"
+
+
 def test_the_sample_and_the_alphabet_are_bounded(tmp_path, monkeypatch):
     text = written(tmp_path / "a.txt", "é" * 20 + "本" * 40 + "日" * 30 + "Ї" * 99)
-    assert load(text, tokenizer="alphabet", max_data_tokens=50).tokenizer.characters == "本é"
+    assert load(text, tokenizer="alphabet", max_data_tokens=55).tokenizer.characters == "本é"
     monkeypatch.setattr(alphabet, "SAMPLE_CHARS", 90)
     monkeypatch.setattr(alphabet, "MAX_CHARACTERS", 2)
     assert load(text, tokenizer="alphabet").tokenizer.characters == "本日"
@@ -53,7 +58,7 @@ def test_cached_text_is_not_read_again_and_edited_text_is(tmp_path, monkeypatch)
 
 @pytest.mark.parametrize(("letters", "kind"), [(251, "bytes"), (252, "alphabet")])
 def test_as_a_default_it_is_taken_only_when_large(tmp_path, letters, kind):
-    text = written(tmp_path / "a.txt", hanzi(letters, 5))
+    text = written(tmp_path / "a.txt", hanzi(letters, 6))
     assert load(text, corpus.ALPHABET_IF_LARGE).tokenizer.kind == kind
     assert load(text, corpus.ALPHABET_IF_LARGE, tokenizer="bytes").tokenizer.kind == "bytes"
 
