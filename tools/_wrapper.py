@@ -4,6 +4,7 @@ The model is built by the script's own `build_model`, from the code in _bundled.
 reads the whole context again for each token.
 """
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ._bundled import FILES
 from ._source import JaxFunction, build_torch, import_script, make_config
+
+HALVES = torch.bfloat16, torch.float16
 
 
 class TrainsheetConfig(PretrainedConfig):
@@ -36,7 +39,8 @@ class FromJax(nn.Module):
                 if word not in owner._modules:
                     owner.add_module(word, nn.Module())
                 owner = owner.get_submodule(word)
-            owner.register_parameter(name.rpartition(".")[2], nn.Parameter(torch.empty(like.shape), False))
+            weight = torch.empty(like.shape, dtype=torch.float32)
+            owner.register_parameter(name.rpartition(".")[2], nn.Parameter(weight, False))
 
     def forward(self, ids: Tensor) -> Tensor:
         weights = {name: weight.detach().float().cpu().numpy() for name, weight in self.named_parameters()}
@@ -80,6 +84,15 @@ class TrainsheetForCausalLM(PreTrainedModel, GenerationMixin):
             model.get_submodule(owner)._buffers[leaf] = buffer.to(model.get_buffer(name).device)
         return loaded
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`.to(dtype)` and `.half()` act as `dtype=` does: routers, rotary rates and the like need their fp32."""
+        kind, other = (fn(torch.empty(0, dtype=given)).dtype for given in HALVES)
+        if kind == other:  # a cast
+            self.config.dtype = kind
+            if kind in HALVES:
+                return super()._apply(lambda x: x.to(fn(x.new_empty(0)).device), recurse)
+        return super()._apply(fn, recurse)
+
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
         return False
@@ -103,7 +116,7 @@ class TrainsheetForCausalLM(PreTrainedModel, GenerationMixin):
             order = (attention_mask == 0).to(torch.uint8).argsort(dim=1, stable=True)
             input_ids = input_ids.gather(1, order)
         # As in training, `dtype=` sets the products' precision, and the weights stay in fp32.
-        half = next((kind for kind in (self.dtype, self.config.dtype) if kind in (torch.bfloat16, torch.float16)), None)
+        half = next((kind for kind in (self.dtype, self.config.dtype) if kind in HALVES), None)
         self.inner.training = self.training
         with torch.autocast(input_ids.device.type, half) if half else nullcontext():
             logits = self.inner(input_ids.long())

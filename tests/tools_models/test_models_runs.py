@@ -209,6 +209,7 @@ def test_every_export_is_the_runs_model_where_the_project_is_absent(runs, tmp_pa
             assert torch.equal(seen["saved"], seen["logits"]) and seen["beyond"] == 4 * 32 + 4, name
             least = 0 if name == "jax_copy" else 1e-4  # JAX computes in fp32 alone
             assert least <= (seen["bf16"] - expected).norm() / expected.norm() < 0.1, name
+            assert torch.equal(seen["cast"], seen["bf16"]) and torch.equal(seen["cast back"], seen["logits"]), name
     assert gap(found["jax_copy"]["logits"], found["jax"]["logits"]) > 1e-3
 
 
