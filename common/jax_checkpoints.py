@@ -46,6 +46,11 @@ def _bit_sum(x: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}")).sum(dtype=jnp.uint32)
 
 
+def _innermost(error: BaseException) -> BaseException:
+    """Orbax wraps a failed read in a bare `Exception` that omits the reason."""
+    return _innermost(error.__cause__) if type(error) is Exception and error.__cause__ else error
+
+
 class JaxState:
     """All that a step changes: a tree of `arrays`, and the feed's positions.
 
@@ -80,7 +85,7 @@ class JaxState:
             try:
                 result = work()
             except Exception as error:  # Orbax, TensorStore and each store have their own kinds
-                fault = reason(error)
+                fault = reason(_innermost(error))
             if fault := next(filter(None, self.world.gather(fault)), None):
                 raise Damaged(fault)
             return result

@@ -176,6 +176,11 @@ def flip_bits(folder):
         path.write_bytes(content)
 
 
+def cut_short(folder):
+    largest = max(folder.glob("arrays/**/d/*"), key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:50])
+
+
 def swap_arrays(folder):
     """Files that are sound in themselves, which only the sums tell apart."""
     shutil.rmtree(folder / "arrays")
@@ -187,13 +192,14 @@ def edit_notes(folder):
     path.write_text(path.read_text().replace('"step": 6', '"step": 5'))
 
 
-@pytest.mark.parametrize("damage", [flip_bits, swap_arrays, edit_notes])
+@pytest.mark.parametrize("damage", [flip_bits, cut_short, swap_arrays, edit_notes])
 def test_a_damaged_checkpoint_is_named_kept_and_passed_over(short, tmp_path, capsys, damage):
     flags, whole = short
     shutil.copytree(whole, run := tmp_path / "run")
     damage(run / "checkpoints/step_00000006")
     here(**flags, out_dir=run)
-    assert "damaged checkpoint" in capsys.readouterr().err and "step_00000006.damaged" in saved(run)
+    said = capsys.readouterr().err
+    assert "damaged checkpoint" in said and "bound method" not in said and "step_00000006.damaged" in saved(run)
     assert curve(run) == curve(whole) and sums(run, 6) == sums(whole, 6)
     if damage is edit_notes:  # and the one that was set aside does not trouble the next start
         here(**flags, out_dir=run)
