@@ -586,7 +586,7 @@ class Llama(nn.Module):
 
     def frozen(self) -> dict[str, nn.Parameter]:
         """The base model's weights, under the names that its files use. Name any that you add `lora_*`."""
-        named = ((name, p) for name, p in self.named_parameters() if ".lora_" not in name)
+        named = ((name, p) for name, p in self.named_parameters() if ".lora_" not in f".{name}")
         return {name if name.startswith("lm_head") else f"model.{name}": p for name, p in named}
 
     def trained(self) -> list[nn.Parameter]:
@@ -648,9 +648,10 @@ def check_weights(base: Pretrained, shape: Shape, config: Config) -> Shape:
     found = {name: base.shape(name) for name in base.places if not name.endswith("rotary_emb.inv_freq")}
     wanted = {name: list(p.shape) for name, p in skeleton(shape, config).frozen().items()}
     if odd := sorted(name for name in {*found, *wanted} if found.get(name) != wanted.get(name)):
+        advice = ". If you added it, name it `lora_*`" if found.keys() < wanted.keys() else ""
         raise UserError(
             f"--model {config.model} does not match its config.json: {odd[0]} is {found.get(odd[0], 'absent')} and "
-            f"should be {wanted.get(odd[0], 'absent')} ({len(odd)} tensors differ); name an ordinary checkpoint"
+            f"should be {wanted.get(odd[0], 'absent')} ({len(odd)} tensors differ); name an ordinary checkpoint{advice}"
         )
     return shape
 
@@ -680,7 +681,7 @@ def load_model(base: Pretrained, shape: Shape, config: Config, machine: Machine 
         for module in (*model.layers, model):
             fully_shard(module, mesh=mesh)
     model.to_empty(device=device)
-    added: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if re.search(r"\.lora_(?![AB]$)", name)}
+    added: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if re.search(r"\blora_(?![AB]$)", name)}
     added |= {name: buffer for name, buffer in model.named_buffers() if buffer.is_floating_point()}
     for tensor in added.values():
         local(tensor).fill_(math.nan)

@@ -78,6 +78,8 @@ def edited(tmp_path, monkeypatch):
     (LORA, 'reduction="sum"', "{}, label_smoothing=0.1", {}, "`plain_head_loss`.* differ"),
     (LORA, "F.linear(h, W.to(h.dtype)).float()", "{}.tanh()", {}, "`plain_head_loss`.* differ"),
     (LORA, *NEW_GAIN[0], {}, "lora_gain has no first values"),
+    (LORA, "self.norm = RMSNorm(shape)", "{}; self.lora_bias = nn.Parameter(torch.ones(1))", {}, "first values"),
+    (LORA, NEW_GAIN[0][0], NEW_GAIN[0][1].replace("lora_", ""), {}, "gain is absent.* If you added it"),
 ])  # fmt: skip
 def test_an_edit_that_would_mislead_is_refused(edited, name, old, new, flags, fault):
     with pytest.raises(UserError, match=fault):
