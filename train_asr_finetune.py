@@ -1090,9 +1090,7 @@ def export_best(model: Recogniser, data: Data, run: Run, uploads: Uploads | None
         warn(f"the checkpoint of step {best}, with WER {wer:.4f}, is damaged or gone, and cannot be exported")
     if step != run.step:
         load_weights(model.net, run.checkpoints.path(step))
-    if (folder := run.dir / "export").exists() and run.has_unsaved_edit:
-        warn(f"the edited script has trained nothing, so {folder} stays; remove it to export with this script")
-    else:
+    if run.may_export(step, folder := run.dir / "export"):
         export(model, data.vocabulary, folder)
         say(f"export: {folder} holds step {step}{detail}")
     if uploads:

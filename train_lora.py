@@ -1309,7 +1309,8 @@ def main(config: Config) -> Path | None:
             run_tokens = config.steps * config.batch_size * data.train.lengths.mean()
             model = model or prepare_model(base, shape, config, machine, run_tokens)
             train(config, machine, run, model, data, mllog)
-            export(model, base, data, config, machine, run.dir / "export", run.disks.shared)
+            if machine.first(lambda: run.may_export(run.step, run.dir / "export")):
+                export(model, base, data, config, machine, run.dir / "export", run.disks.shared)
             if run.step:
                 show_samples("after", model, data, config, machine)
         return run.dir

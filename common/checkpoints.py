@@ -125,6 +125,7 @@ class Checkpoints:
         self.root, self.world, self.keep_last, self.keep_every = root, world, keep_last, keep_every
         self.disks = disks
         self.keep_from: int | None = None  # set it on rank 0, at any time, to spare this step and all later ones
+        self.before_publishing: Callable[[], object] = lambda: None  # on rank 0, once every rank has written its part
         self.keeper = disks.keeper if disks else world.rank == 0  # one rank on each disk publishes and prunes
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
@@ -199,6 +200,10 @@ class Checkpoints:
                     sync(file)
                 return {file.relative_to(draft).as_posix(): file_digest(file) for file in files}
 
+        def prepare() -> int | None:
+            self.before_publishing()
+            return self.keep_from
+
         def publish() -> None:
             manifest = {"format": FORMAT, "step": step, **notes, "files": {k: v for p in parts for k, v in p.items()}}
             with writing(final, advice):
@@ -224,7 +229,7 @@ class Checkpoints:
 
         try:
             parts = self.world.each(write_part, background=True)
-            floor = self.world.first(lambda: self.keep_from, background=True)
+            floor = self.world.first(prepare, background=True)
             if self.disks and not self.disks.shared:
                 exchange(self.disks)
             self.world.each(publish if self.keeper else lambda: None, background=True)

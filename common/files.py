@@ -7,13 +7,14 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from common.console import UserError, reason
 
 ROOT = Path(__file__).resolve().parent.parent
+_as_launched: dict[Path, bytes] = {}
 
 
 def cache_dir(*parts: str) -> Path:
@@ -105,6 +106,16 @@ def code_files(script: Path) -> dict[str, Path]:
     """A script and the code that it stands on, by relative name. Corpora kept in data/ are not code."""
     shared = [path for package in ("common", "data") for path in sorted((ROOT / package).glob("*.py"))]
     return {script.name: script} | {path.relative_to(ROOT).as_posix(): path for path in shared}
+
+
+def remember_code(script: Path) -> None:
+    """Imports and tokenizing can take minutes, and by then the user may be editing for the next experiment."""
+    with suppress(OSError):  # a script from a pipe, say
+        _as_launched.update({path: path.read_bytes() for path in code_files(script).values() if path.is_file()})
+
+
+def read_code(script: Path) -> dict[str, bytes]:
+    return {name: _as_launched.get(path) or path.read_bytes() for name, path in code_files(script).items()}
 
 
 def copy_code(script: Path, folder: Path) -> None:

@@ -17,10 +17,12 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from decimal import Decimal, InvalidOperation
+from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar, Literal, NoReturn, TypeVar, get_args, get_origin, get_type_hints
 
 from common.console import UserError, is_speaker, leave, warn
+from common.files import remember_code
 from common.remote import Store
 
 WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -263,6 +265,8 @@ def _register_script(cls: type) -> None:
 def parse(cls: type[F], description: str | None = None, argv: Sequence[str] | None = None) -> F:
     """The command line as a `cls`. Bad flags end the process with one line and status 2."""
     _register_script(cls)
+    if cls.__module__ == "__main__" and (script := getattr(sys.modules["__main__"], "__file__", None)):
+        remember_code(Path(script).resolve())
     words = list(sys.argv[1:] if argv is None else argv)
     if (with_help := bool({"-h", "--help"} & set(words))) and not is_speaker():
         sys.exit(0)

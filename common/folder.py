@@ -13,7 +13,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import IO, Any
 
@@ -179,9 +179,14 @@ def register(
     return record, partial(_write_record, folder, code=code)
 
 
-def departs(record: dict[str, Any]) -> bool:
-    """Does the latest launch have other code than the one before, or flags that change what it computes?"""
-    return any(resume["edited"] or resume["changed"].keys() - CASUAL for resume in record["resumes"][-1:])
+def departs(resume: dict[str, Any]) -> bool:
+    """Had this launch other code than the one before, or flags that change what it computes?"""
+    return bool(resume["edited"] or resume["changed"].keys() - CASUAL)
+
+
+def launches_after(record: dict[str, Any], step: int, unstated: int = -1) -> list[dict[str, Any]]:
+    """The resumes since the launch that took this step, latest first. Some lack their own `step`: take `unstated`."""
+    return list(takewhile(lambda resume: resume.get("step", unstated) >= step, reversed(record["resumes"])))
 
 
 def _unlike(source: Path, code: dict[str, bytes]) -> dict[str, bytes]:

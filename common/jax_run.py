@@ -179,6 +179,7 @@ class PodRun(Run):
                 self.save()
 
     def _before_saving(self) -> None:
+        self._record_launch()  # Orbax has no later moment before it publishes
         super()._before_saving()
         self._send()
 

@@ -27,7 +27,7 @@ from common import checkpoints, console, folder
 from common.checkpoints import Checkpoints, State
 from common.console import Diverged, Interrupted, Stop, UserError, say, warn
 from common.disks import Disks
-from common.files import code_files, read_json
+from common.files import read_code, read_json
 from common.flags import RunFlags
 from common.metrics import Metrics, describe, duration
 from common.mirror import Mirror
@@ -66,7 +66,7 @@ class Run:
         self._unread: list[tuple[int, Any, Any]] = []  # step, loss and gradient norm
         self._counted_to = 0.0  # the moment up to which `train_time_s` is right
         self._saved_step: int | None = None
-        self._code = {name: path.read_bytes() for name, path in code_files(self.script).items()}
+        self._code = read_code(self.script)
         self._owed: list[Callable[[], object]] = []  # on rank 0: the writes that record this launch
         self._cleanup = ExitStack()
 
@@ -116,6 +116,7 @@ class Run:
         saved = self.checkpoints = Checkpoints(
             self.dir / "checkpoints", world, flags.keep_last, flags.keep_every, disks
         )
+        saved.before_publishing = self._record_launch
 
         def survey() -> tuple[int, str | None]:
             if not disks.keeper:
@@ -233,7 +234,7 @@ class Run:
 
     def _say_outcome(self) -> None:
         if self._owed:
-            say("config.json and source/ keep the flags and code of the launch before")
+            say("this launch is not recorded: config.json has the flags and code of the one before")
         parts = [f"{'stopped' if self.step < self.flags.steps else 'done'}: step {self.step}/{self.flags.steps}"]
         if self.metrics and self.metrics.last_validation.get("step") == self.step:
             parts += describe(self.metrics.last_validation)
@@ -261,8 +262,9 @@ class Run:
             self.record["resumes"][-1]["step"] = self.step
 
         def take_over_folder() -> None:
-            if not (self.checkpoint and folder.departs(self.record)):  # else `save` does it
-                self._write_record()
+            departed = [folder.departs(resume) for resume in folder.launches_after(self.record, self.step)]
+            if not (self.checkpoint and any(departed[:1])) or any(departed[1:]):
+                self._write_record()  # else the record is the checkpoint's own, and stays until the next one
             self.metrics = Metrics(self.flags, self.dir, self.record, self.step, resumed=bool(self.checkpoint))
 
         self.world.first(take_over_folder)
@@ -282,10 +284,13 @@ class Run:
         """
         self.world.first(lambda: self._owed.append(write) if self._owed else write())
 
-    @property
-    def has_unsaved_edit(self) -> bool:
-        """On rank 0: was every checkpoint saved by another version of the script?"""
-        return bool(self._owed) and self.script.name in self.record["resumes"][-1]["edited"]
+    def may_export(self, step: int, place: Path) -> bool:
+        """On rank 0. Weights that another version of the script trained do not replace an earlier export."""
+        if not any(self.script.name in resume["edited"] for resume in folder.launches_after(self.record, step)):
+            return True
+        outcome = f"so {place} stays; remove it to export it" if place.exists() else "yet it is exported"
+        warn(f"step {step} was trained before the script was edited, {outcome} with the new code")
+        return not place.exists()
 
     def _write_record(self) -> None:
         while self._owed:
@@ -334,12 +339,14 @@ class Run:
         """Call on every rank. Rank 0 writes, and if its disk is full, all end together."""
         self.world.first(lambda: write(self.metrics) if self.metrics else None)
 
-    def _before_saving(self) -> None:
-        """On rank 0. A checkpoint's record and rows reach the disk before it does."""
+    def _record_launch(self) -> None:
         try:
             self._write_record()
         except UserError as error:  # no reason to lose the steps
             warn(f"this launch's code and flags are not recorded yet: {error}")
+
+    def _before_saving(self) -> None:
+        """On rank 0. A checkpoint's rows reach the disk before it does."""
         if self.metrics:
             self.metrics.sync()
 

@@ -158,6 +158,9 @@ def test_loras_export_follows_an_edited_scale(edited):
     merged = transformers.AutoModelForCausalLM.from_pretrained(run / "export/merged")
     theirs = merged(torch.from_numpy(ids)).logits.detach().numpy()
     np.testing.assert_allclose(theirs, load(ModelFlags(run=str(run))).logits(ids), atol=1e-4)
+    adapter = (run / "export/adapter_model.safetensors").read_bytes()
+    edited(LORA).train_tiny(lr=1e-2)  # with the usual scale, and nothing left to train
+    assert (run / "export/adapter_model.safetensors").read_bytes() == adapter and (run / "export/merged").exists()
 
 
 @pytest.mark.parametrize(("old", "new", "fault"), [

@@ -4,7 +4,9 @@ import importlib.util
 import re
 from pathlib import Path
 
+from common import folder
 from common.console import UserError, warn
+from common.files import file_digest
 from data import tokenizer as tokenizers
 from data.files import is_url
 from tools._model_flags import ModelFlags
@@ -57,9 +59,12 @@ def load(flags: ModelFlags) -> Trained:
         model = load_run(run, flags.device)
         if (run.path / "tokenizer").exists():
             model.tokenizer = tokenizers.load(str(run.path.resolve() / "tokenizer"))
-        edits = [resume for resume in run.record["resumes"] if run.script_name in resume["edited"]]
-        if any(model.notes["step"] <= edit["step"] if "step" in edit else not model.is_newest for edit in edits):
+        step, script = model.notes["step"], run.path / "source" / run.script_name
+        later = folder.launches_after(run.record, step, unstated=-1 if model.is_newest else step)
+        if any(run.script_name in resume["edited"] for resume in later):
             warn(f"{run.script_name} was edited during the run, and this earlier checkpoint gets its latest version")
+        if file_digest(script) != run.record["source"].get(run.script_name):
+            warn(f"{script} has changed since the run recorded it, and is used as it now is")
     else:
         need(f"the Hugging Face model {flags.run}", "torch", "transformers")
         from tools._torch_model import HuggingFaceModel

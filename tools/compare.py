@@ -18,7 +18,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from common import flags, folder
+from common import checkpoints, flags, folder
 from common.console import UserError, launch, say, warn
 from common.files import digest, read_json, writing
 from common.metrics import Row, duration, read_rows
@@ -69,6 +69,9 @@ class Run:
         if log.is_file() and any(line.startswith(b"diverged:") for line in log.read_bytes().splitlines()[-1:]):
             return "diverged"
         last = (self.series("val_loss") or self.rows or [{"step": -1}])[-1]
+        saved = [step for step, _ in checkpoints.listed(self.path / "checkpoints")]
+        if last["step"] != flags.get("steps") and last["step"] > max(saved, default=math.inf):
+            return "unfinished"  # a later launch, whose flags are not recorded until it saves
         reached = last.get("val_loss", math.inf) <= (flags.get("target_loss") or -math.inf)
         return "done" if reached or last["step"] >= flags.get("steps", 0) else "unfinished"
 

@@ -236,7 +236,7 @@ def test_an_edit_that_trains_nothing_leaves_the_model_that_the_tools_load(tmp_pa
     with pytest.raises(UserError, match="does not fit"):
         launch_with(2, num_hidden_layers=1)
     launch_with(1, hidden_act="relu")
-    assert described() == before and "has trained nothing" in capsys.readouterr().err
+    assert described() == before and "before the script was edited" in capsys.readouterr().err
     launch_with(2, hidden_act="relu")
     assert [json.loads(text)["hidden_act"] for text in described()] == ["relu", "relu"]
 

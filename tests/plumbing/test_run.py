@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import sys
+import time
 from dataclasses import dataclass
 
 import pytest
@@ -163,7 +164,7 @@ def test_other_code_or_flags_are_recorded_only_with_a_checkpoint_of_their_own(tm
     before, flags = record_of(run), dict(change, script=script)
     script.write_text(flags.pop("code"))
     train(run, steps=2, **flags)  # nothing to train
-    assert record_of(run) == before and "keep the flags and code of the launch before" in capsys.readouterr().out
+    assert record_of(run) == before and "this launch is not recorded" in capsys.readouterr().out
     with pytest.raises(ZeroDivisionError):
         train(run, crash_at(4), **flags)
     assert record_of(run) == before
@@ -171,6 +172,54 @@ def test_other_code_or_flags_are_recorded_only_with_a_checkpoint_of_their_own(tm
     (resume,) = (record := json.loads((run / "config.json").read_text()))["resumes"]
     assert resume["step"] == 2 and record["flags"]["rate"] == change.get("rate", 1)
     assert (run / "source/idea.py").read_text() == change["code"]
+
+
+def test_a_save_that_fails_records_nothing(tmp_path, monkeypatch):
+    train(tmp_path, steps=2)
+    before = record_of(tmp_path)
+    monkeypatch.setattr(Counter, "snapshot", lambda self: lambda folder: [folder / "never written"])
+    with pytest.raises(UserError, match="earlier checkpoints are whole"):
+        train(tmp_path, rate=2.0)
+    assert record_of(tmp_path) == before
+
+
+def test_a_record_whose_checkpoints_are_lost_gives_way_to_the_first_command(tmp_path):
+    (script := tmp_path / "idea.py").write_text("one")
+    train(run := tmp_path / "run", script=script, steps=2)
+    script.write_text("two")
+    train(run, script=script, steps=4)
+    (run / "checkpoints/step_00000004/total").write_text("damaged")
+    script.write_text("one")
+    train(run, script=script, steps=2)
+    assert (run / "source/idea.py").read_text() == "one"
+    assert json.loads((run / "config.json").read_text())["flags"]["steps"] == 2
+
+
+def test_an_export_is_replaced_only_with_weights_of_the_present_script(tmp_path, capsys):
+    (script := tmp_path / "idea.py").write_text("one")
+    run = tmp_path / "run"
+    assert train(run, script=script, steps=2).may_export(2, run)
+    script.write_text("two")
+    assert not train(run, script=script, steps=2).may_export(2, run)
+    train(run, script=script, steps=4)
+    last = train(run, script=script)
+    assert [last.may_export(step, run) for step in (2, 4, 6)] == [False, True, True]
+    assert last.may_export(2, run / "absent") and "yet it is exported" in capsys.readouterr().err
+
+
+def test_an_edit_during_a_scripts_imports_is_not_recorded(tmp_path):
+    code = f"""
+import sys
+sys.path.insert(0, {str(ROOT)!r})
+from common import flags, run, world
+class Config(flags.RunFlags): ...
+config = flags.parse(Config)
+open(__file__, "w").write("the next idea")
+with run.Run(config, world.World(), __file__, {{}}): ...
+"""
+    (script := tmp_path / "idea.py").write_text(code)
+    launch(script, "--out_dir", tmp_path / "run", "--steps", 1)
+    assert (tmp_path / "run/source/idea.py").read_text() == code
 
 
 @pytest.mark.parametrize("full_at", ["shutil.copystat", "common.folder.replacing"])
@@ -182,6 +231,7 @@ def test_a_record_that_cannot_be_written_stays_whole_and_costs_no_checkpoint(tmp
 
     def make_room(step):
         if step == 5:
+            assert any((run / "checkpoints/step_00000004").is_dir() or time.sleep(0.01) for _ in range(3000))
             assert record_of(run) == before and "not recorded yet" in capsys.readouterr().err
             monkeypatch.undo()
 

@@ -197,7 +197,7 @@ def run(tmp_path, monkeypatch):
     """A finished run. Copying and hashing the code, and asking git, would take most of each case's time."""
     for name in ("common.folder._git_commit", "common.metrics.draw_losses"):
         monkeypatch.setattr(name, lambda *args: None)
-    monkeypatch.setattr("common.run.code_files", lambda script: {script.name: script})
+    monkeypatch.setattr("common.files.code_files", lambda script: {script.name: script})
     resume(tmp_path / "run")
     return tmp_path / "run"
 

@@ -247,6 +247,14 @@ def test_weights_from_before_an_edit_get_a_warning(runs, tmp_path, capsys, edite
         assert ("was edited during the run" in capsys.readouterr().err) == (step in warned)
 
 
+def test_an_edit_of_the_runs_own_code_gets_a_warning(runs, tmp_path, capsys):
+    load(ModelFlags(run=str(run := runs.clone("speedrun", tmp_path))))
+    assert "has changed since" not in capsys.readouterr().err
+    edit_source(run, "QUERY_BLOCK = ", "QUERY_BLOCK = 2 * ")
+    load(ModelFlags(run=str(run)))
+    assert "has changed since" in capsys.readouterr().err
+
+
 def test_a_model_that_cannot_be_reproduced_leaves_the_earlier_export(runs, tmp_path):
     run = runs.clone("speedrun", tmp_path)
     folder = export.main(export.Config(run=str(run / "checkpoints/step_00000015")))

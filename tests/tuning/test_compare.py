@@ -101,6 +101,13 @@ def test_p_values_equal_scipys():
     assert (p_value([1], [2]), p_value([1, 1], [1, 1]), p_value([1, 1], [2, 2])) == (None, 1, 0)
 
 
+def test_the_rows_of_a_launch_that_has_not_saved_do_not_finish_the_run_before_it(tmp_path, compared):
+    for name, saved in (("killed", 20), ("saved", 40)):
+        make_run(tmp_path / name, 4.0, steps_done=40)
+        (tmp_path / name / f"checkpoints/step_{saved:08d}").mkdir(parents=True)
+    assert {name: row["status"] for name, row in compared().items()} == {"killed": "unfinished", "saved": "done"}
+
+
 def test_a_group_that_diverges_is_never_best_and_a_run_is_done_only_once_validated(tmp_path, compared):
     make_run(tmp_path / "calm", 2.0, lr=1), make_run(tmp_path / "lucky", 1.0, lr=2)
     for seed, name in enumerate(["blown", "killed"], 1):  # at the last step, before its validation
