@@ -53,6 +53,7 @@ class TrainsheetForCausalLM(PreTrainedModel, GenerationMixin):
     def __init__(self, config: TrainsheetConfig) -> None:
         super().__init__(config)
         run = config.trainsheet
+        self.precision = config.dtype  # of the products, as in training. The weights stay in fp32
         with torch.device("cpu"):  # transformers builds on the meta device, where a script's constants would be lost
             script = import_script(FILES, run["script"], Path(__file__).with_name("source"))
         settings = make_config(script, run["flags"], run["typed"])
@@ -88,7 +89,7 @@ class TrainsheetForCausalLM(PreTrainedModel, GenerationMixin):
         """`.to(dtype)` and `.half()` act as `dtype=` does: routers, rotary rates and the like need their fp32."""
         kind, other = (fn(torch.empty(0, dtype=given)).dtype for given in HALVES)
         if kind == other:  # a cast
-            self.config.dtype = kind
+            self.precision = kind
             if kind in HALVES:
                 return super()._apply(lambda x: x.to(fn(x.new_empty(0)).device), recurse)
         return super()._apply(fn, recurse)
@@ -115,10 +116,8 @@ class TrainsheetForCausalLM(PreTrainedModel, GenerationMixin):
         if attention_mask is not None and not attention_mask.all():
             order = (attention_mask == 0).to(torch.uint8).argsort(dim=1, stable=True)
             input_ids = input_ids.gather(1, order)
-        # As in training, `dtype=` sets the products' precision, and the weights stay in fp32.
-        half = next((kind for kind in (self.dtype, self.config.dtype) if kind in HALVES), None)
-        self.inner.training = self.training
-        with torch.autocast(input_ids.device.type, half) if half else nullcontext():
+        self.inner.training, halved = self.training, self.precision in HALVES
+        with torch.autocast(input_ids.device.type, self.precision) if halved else nullcontext():
             logits = self.inner(input_ids.long())
         if order is not None:
             logits = logits.take_along_dim(order.argsort(1)[..., None], 1)

@@ -43,7 +43,8 @@ def observe(name, case, texts):
         model.save_pretrained(f"saved_{name}")
         seen["saved"] = load(f"saved_{name}", **trust)(ids).logits
         seen["bf16"] = load(case["path"], dtype=torch.bfloat16, **trust)(ids).logits.float()
-        seen["cast"] = model.to("cpu", torch.bfloat16).cpu()(ids).logits.float()
+        model.to("cpu", torch.bfloat16).cpu().save_pretrained(f"saved_{name}")
+        seen["cast"] = model(ids).logits.float()
         seen["cast back"] = model.float()(ids).logits
     return seen
 
