@@ -3361,28 +3361,31 @@ def resume(run: Run, cfg: Config, machine: Machine, model: Dragon, optimizer: Op
 def convolved(ctx: Context, x: Tensor, weight: Tensor) -> Tensor:
     """For the trials: `Conv.activated` as a function of its weight."""
     conv = Conv(len(weight))
-    del conv.weight
-    conv.weight = weight  # type: ignore[assignment]
+    for name, p in list(conv.named_parameters(recurse=False)):  # an edit may have added some
+        delattr(conv, name)
+        setattr(conv, name, weight if name == "weight" else weight.new_full(p.shape, 0.5))
     return torch.stack([conv.activated(narrow(x), ctx, length) for length in (0.0, x.size(-1) ** 0.5)])
 
 
 def check_twins(model: Dragon) -> None:
     """Refuse an edit that has reached only one of a kernel's forms, or only its forward pass."""
     T, kinds = BLOCK + 8, {type(layer) for layer in model.modules()}
-    ctx, heads = make_context(torch.zeros(1, T, dtype=torch.long), local_window=20), (1, T, 2, 8)
+    t, cfg, heads = torch.arange(T)[None], model.cfg, (1, T, 2, 8)
 
-    def delta(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+    def delta(ctx: Context, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
         return delta_rule(q, unit_length(k), v, -0.1 * F.softplus(decay), beta.sigmoid(), ctx)
 
     twins.check("`unit_rms` and `UnitRMS`", partial(unit_rms, eps=1e-6), (4, 8))
     loss = partial(cross_entropy, targets=torch.tensor([[0], [IGNORE], [4]]), vocab_size=5)
     twins.check("the branches of `cross_entropy`", loss, (3, 4), (6, 4))
-    for reach in (ctx.whole, ctx.local) * (Attention in kinds and not model.cfg.softcap_attn):
-        twins.check("`attend` and `BlockAttention`", partial(attend, reach=reach, scale=0.3), heads, heads, heads)
-    if Conv in kinds:
-        twins.check("`Conv` and `DepthwiseConv`", partial(convolved, ctx), heads, (16, 1, 4))
-    if DeltaNet in kinds:
-        twins.check("`DeltaChunks` and `KeyProducts`", delta, heads, heads, heads, heads[:3], heads[:3])
+    for starts in [None] + [(t == 5) | (t == T - 40)] * bool(cfg.intra_doc_masking or cfg.complete_slw):
+        ctx = make_context(0 * t, starts, local_window=20)
+        for reach in (ctx.whole, ctx.local) * (Attention in kinds and not cfg.softcap_attn):
+            twins.check("`attend` and `BlockAttention`", partial(attend, reach=reach, scale=0.3), *[heads] * 3)
+        if Conv in kinds:
+            twins.check("`Conv` and `DepthwiseConv`", partial(convolved, ctx), heads, (16, 1, 4))
+        if DeltaNet in kinds:
+            twins.check("`DeltaChunks` and `KeyProducts`", partial(delta, ctx), *[heads] * 3, heads[:3], heads[:3])
     if MoE in kinds:
         twins.check(
             "`ExpertLoop`", partial(expert_matmul, counts=torch.tensor([2, 3]), grouped=False), (5, 4), (2, 3, 4)

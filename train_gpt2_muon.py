@@ -378,9 +378,9 @@ def linear(n_in: int, n_out: int, *, std: float = 0.0, bound: float = 0.0, bias:
 
 class Table(nn.Embedding):
     def forward(self, ids: Tensor) -> Tensor:
-        if not ids.is_cpu or torch.compiler.is_compiling():
-            return super().forward(ids)
-        return self.weight.index_select(0, ids.flatten()).unflatten(0, ids.shape)  # its gradient takes half the time
+        if twins.fast(ids.is_cpu and not torch.compiler.is_compiling()):  # this gradient takes half the time
+            return self.weight.index_select(0, ids.flatten()).unflatten(0, ids.shape)
+        return super().forward(ids)
 
 
 def table(rows: int, width: int, *, std: float = 0.0, bound: float = 0.0) -> nn.Embedding:
@@ -1079,6 +1079,14 @@ def build_model(config: Config) -> LanguageModel:
 
 def check_twins(c: Config) -> None:
     """Refuse an edit that has reached only one of a kernel's forms, or only its forward pass."""
+
+    def looked_up(weight: Tensor) -> Tensor:
+        rows = Table.from_pretrained(weight)
+        del rows.weight
+        rows.weight = weight
+        return rows(torch.tensor([[2, 0, 2]]))
+
+    twins.check("the branches of `Table`", looked_up, (3, 4))
     if c.arch != "gpt2":
         twins.check("`norm` and `RMSNorm`", norm, (4, 8))
     if c.arch == "fela":

@@ -719,14 +719,15 @@ def build_model(config: Config) -> Llama:
 
 def check_twins(shape: Shape, config: Config) -> None:
     """Refuse an edit that has reached only one of a kernel's forms, or only its forward pass."""
-    ids, head_loss = torch.arange(T := QUERY_BLOCK + 20), skeleton(shape, config).head_loss
+    ids, model = torch.arange(T := QUERY_BLOCK + 20), skeleton(shape, config)
     for window in {window and 20 for window in shape.windows}:
         options: dict[str, Any] = dict(pack=Pack(ids, [T - 12, 12], ids), window=window)
         fast, plain = partial(attend_on_cpu, **options), partial(attend_apart, **options)
         twins.check("`attend_on_cpu` and `attend_apart`", fast, (T, 4, 8), (T, 2, 8), (T, 2, 8), twin=plain)
     W = torch.arange(40, dtype=torch.float64).view(5, 8).sin()
-    losses = (lambda h: head_loss(h, W, ids[:4])), (lambda h: plain_head_loss(h, W, ids[:4]))
-    twins.check("`Llama.head_loss` and `plain_head_loss`", losses[0], (4, 8), twin=losses[1])
+    losses = (lambda h: model.head_loss(h, W, ids[:4])), (lambda h: plain_head_loss(h, W, ids[:4]))
+    if not (model.lm_head or model.embed_tokens).weight.requires_grad:  # else only the plain form runs
+        twins.check("`Llama.head_loss` and `plain_head_loss`", losses[0], (4, 8), twin=losses[1])
 
 
 def use_fast_paths(model: Llama, machine: Machine, flash: bool) -> None:

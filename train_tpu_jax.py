@@ -293,13 +293,17 @@ KEYS = (ROWS, "tensor", None, None)  # of (B, K, T, h): each device attends to t
 Attention = Callable[[Array, Array, Array, Array], Array]  # q, k, v, segments
 
 
+def visible(segments: Array) -> Array:
+    """Which keys each query sees, as (B, T, T). Splash has a mask of its own."""
+    return jnp.tri(segments.shape[1], dtype=bool) & (segments[:, :, None] == segments[:, None, :])
+
+
 def dense_attention(q: Array, k: Array, v: Array, segments: Array) -> Array:
     """Causal within each segment, with q already scaled. It holds all T x T scores, and is splash's plain twin."""
     B, H, T, h = q.shape
     q = q.reshape(B, k.shape[1], -1, T, h)  # (B, K, H/K, T, h)
     scores = jnp.einsum("bkgth,bksh->bkgts", q, k, preferred_element_type=jnp.float32)
-    visible = jnp.tri(T, dtype=bool) & (segments[:, :, None] == segments[:, None, :])  # (B, T, T)
-    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf))
+    weights = jax.nn.softmax(jnp.where(visible(segments)[:, None, None], scores, -jnp.inf))
     return jnp.einsum("bkgts,bksh->bkgth", weights.astype(v.dtype), v).reshape(B, H, T, h)
 
 
@@ -349,7 +353,7 @@ def cpu_attention_forward(q: Array, k: Array, v: Array, segments: Array) -> tupl
     attention, the softmax's total divides the result, which is smaller than the weights.
     """
     (B, H, T, h), K, keys, out, blocks = q.shape, k.shape[1], transposed(k), [], []
-    hidden = jnp.where(jnp.tri(T, dtype=bool) & (segments[:, :, None] == segments[:, None, :]), 0, -jnp.inf)
+    hidden = jnp.where(visible(segments), 0, -jnp.inf)
     starts = list(range(0, T, max(128, T // 4)))
     for start, end in zip(starts, [*starts[1:], T], strict=True):
         queries = q[:, :, start:end].reshape(B, K, -1, h)  # a group's heads are further rows
@@ -959,10 +963,10 @@ def check_splash(config: Config, pod: Pod) -> None:
 
 def check_twins() -> None:
     """Refuse an edit that has reached only one of a kernel's forms, or only its forward pass."""
-    segments = np.array([[0] * 5 + [1] * 7], np.int32)
+    segments = np.array([[0] * 5 + [1] * 75], np.int32)
     attention = (lambda *qkv, form=form: form(*qkv, segments) for form in (cpu_attention, dense_attention))
     trials: dict[str, Any] = {
-        "`cpu_attention` and `dense_attention`": (*attention, [(1, 2, 12, 4), (1, 1, 12, 4), (1, 1, 12, 4)]),
+        "`cpu_attention` and `dense_attention`": (*attention, [(1, 2, 80, 4), (1, 1, 80, 4), (1, 1, 80, 4)]),
         "`cpu_norm_backward` and `rms_norm`": (cpu_norm, lambda x, gain: rms_norm(x, gain)[0], [(3, 8), (8,)]),
         "`cpu_swiglu` and `swiglu`": (cpu_swiglu, swiglu, [(8,), (8,)]),
     }

@@ -98,7 +98,8 @@ def gaps_between(
 
     results = compiling(jax.jit(everything).lower(inputs), options).result()(inputs)
     pairs = (zip(*sides, strict=True) for sides in jax.tree.map(lambda x: np.asarray(x, np.float32), results))
-    return [np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pair]) for pair in pairs]
+    tiny = 1e-30  # an unused input's gradient is 0
+    return [np.max([np.linalg.norm(a - b) / (np.linalg.norm(b) + tiny) for a, b in pair]) for pair in pairs]
 
 
 def refused_bytes(error: Exception) -> float | None:

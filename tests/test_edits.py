@@ -63,10 +63,12 @@ def edited(tmp_path, monkeypatch):
     (GPT2, "v, is_causal=True)", "v, is_causal=True, dropout_p=0.1)", dict(arch="gpt2"), "`attend`.* differ"),
     (GPT2, "q, k) / math.sqrt(q.size(-1))", "q, k) / q.size(-1)", {}, "`plain_attend`.* differ"),
     (GPT2, "return F.rms_norm(", "return F.layer_norm(", {}, "`norm`.* differ"),
+    (GPT2, "return super().forward(ids)", "{} * 8", {}, "`Table`.* differ"),
     (GPT2, "irfft(U * H, n)", "irfft(U * H * 1.1, n)", dict(arch="fela"), "`FFTConvolution`: the backward"),
     (DRAGON, "return scores.add_(", CAP + "{}", {}, "`BlockAttention`.* differ"),
     (DRAGON, "y = F.rms_norm(", "y = F.layer_norm(", {}, "`unit_rms`.* differ"),
     (DRAGON, "y = x * taps[0]", "{} + 1", {}, "`DepthwiseConv`.* differ"),
+    (DRAGON, "later = grad[:, by:] if pos is None", "{} or True", dict(intra_doc_masking=True, bos_id=37), "`Conv`"),
     (DRAGON, "k[n], S, alpha=-1,", "k[n], S, alpha=-0.9,", {}, "`DeltaChunks`.*: the backward"),
     (DRAGON, "    return [y]", "    return [y.relu()]", dict(moe=True), "`ExpertLoop`: the backward"),
     (DRAGON, "wide(logits[:, :vocab_size])", "2 * {}", {}, "`cross_entropy`.* differ"),
@@ -86,6 +88,14 @@ def test_an_edit_that_would_mislead_is_refused(edited, name, old, new, flags, fa
         edited(name, (old, new)).train_tiny(**flags)
 
 
+def test_a_cast_to_fp32_hides_no_wrong_gradient(edited):
+    script = edited(
+        DRAGON, ("unit_rms(x, 1e-6 /", "unit_rms(x.float(), 1e-6 /"), ("n], S, alpha=-1,", "n], S, alpha=-0.9,")
+    )
+    with pytest.raises(UserError, match="DeltaChunks"):
+        script.train_tiny()
+
+
 def test_a_kernel_that_is_edited_with_its_twin_must_still_have_the_right_gradient(edited):
     mean = "x = x - x.mean(-1, keepdim=True)\n        factor = (torch.linalg"
     script = edited(GPT2, ("factor = (torch.linalg", mean), ("return F.rms_norm(", "return F.layer_norm("))
@@ -97,6 +107,9 @@ def test_a_kernel_that_is_edited_with_its_twin_must_still_have_the_right_gradien
     (GPT2, "    if twins.fast(x.is_cpu and not", "    return F.layer_norm(x, x.shape[-1:])\n{}"),
     (GPT2, "    B, T, H, D = q.shape\n    fused", "    return plain_attend(q, k, v, window)\n{}"),
     (DRAGON, "    if twins.fast(q.is_cpu)", "    q = q.relu().float().to(q.dtype)\n{}"),
+    (DRAGON, "return unit_rms(x, 1e-6 /", "return unit_rms(x.float(), 1e-6 /"),
+    (DRAGON, "group: int = 1, bias: bool = False", "group: int = 1, bias: bool = True"),
+    (DRAGON, '    if (kernel := "kda"', "    v = F.dropout(v, 0.1, torch.is_grad_enabled())\n{}"),
     (DRAGON, "return F.linear(h, head)", "return 0.5 * torch.tanh(F.linear(h, head))"),
     (DRAGON, "self.down(hidden)", "self.down(F.dropout(hidden, 0.5, self.training))"),
     (DRAGON, "parameter(1, init=math.log(D) / 2) if cfg.normalize_lm_head else None", "parameter(init=1.0)"),
@@ -150,6 +163,11 @@ def test_loras_unfrozen_weights_train_in_bf16(edited):
     assert 0 < (gains - 1).abs().max() < 2e-3  # bf16's own steps are 4e-3 or more
 
 
+def test_a_head_that_trains_needs_only_its_plain_loss(edited):
+    head = ("        self.dtype: torch.dtype | None = None", "        self.requires_grad_()\n{}")
+    assert len(curve(edited(LORA, head, ('reduction="sum"', "{}, label_smoothing=0.1")).train_tiny())) == 3
+
+
 def test_loras_export_follows_an_edited_scale(edited):
     import transformers
 
@@ -165,12 +183,18 @@ def test_loras_export_follows_an_edited_scale(edited):
 
 @pytest.mark.parametrize(("old", "new", "fault"), [
     ("(wide * scale * gain)", "(wide * scale * (1 + gain))", "`cpu_norm_backward`"),
-    ("visible = jnp.tri(T, dtype=bool)", "{} & ~jnp.tri(T, k=-4, dtype=bool)", "`dense_attention`"),
+    ("visible(segments)[:, None, None]", "{} & ~jnp.tri(T, k=-64, dtype=bool)", "`dense_attention`"),
     ("return swiglu(gate.astype(jnp.float32), up)", "return (jax.nn.relu(gate) * up)", "`cpu_swiglu`"),
 ])  # fmt: skip
 def test_jax_refuses_twins_that_an_edit_has_parted(edited, old, new, fault):
     with pytest.raises(UserError, match=fault):
         edited(JAX, (old, new)).check_twins()
+
+
+def test_jax_accepts_an_activation_without_a_gate(edited):
+    script = edited(JAX, ("jax.nn.silu(gate) * up", "jax.nn.relu(up) ** 2"))
+    script.check_twins()
+    np.testing.assert_allclose(script.cpu_swiglu(np.ones(2), np.array([-1.0, 3.0])), [0, 9])
 
 
 def test_jax_takes_an_activation_and_a_tied_head_to_its_cpu_forms(edited):
