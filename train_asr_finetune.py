@@ -1092,6 +1092,7 @@ def export_best(model: Recogniser, data: Data, run: Run, uploads: Uploads | None
         load_weights(model.net, run.checkpoints.path(step))
     if run.may_export(step, folder := run.dir / "export"):
         export(model, data.vocabulary, folder)
+        run.note_export(step)
         say(f"export: {folder} holds step {step}{detail}")
     if uploads:
         uploads.send(folder, f"step {step}")
@@ -1219,6 +1220,7 @@ def train(
             run.save()
         if best and best[0][2] == run.step < run.last_step and c.hub_repo:
             machine.first(lambda: export(model, data.vocabulary, run.dir / "export"))
+            machine.first(lambda: run.note_export(run.step))
             if uploads:
                 uploads.send(run.dir / "export", f"step {run.step}")
 

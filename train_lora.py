@@ -1312,6 +1312,7 @@ def main(config: Config) -> Path | None:
             train(config, machine, run, model, data, mllog)
             if machine.first(lambda: run.may_export(run.step, run.dir / "export")):
                 export(model, base, data, config, machine, run.dir / "export", run.disks.shared)
+                machine.first(lambda: run.note_export(run.step))
             if run.step:
                 show_samples("after", model, data, config, machine)
         return run.dir

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from common.console import UserError, say, warn
-from common.files import file_digest, replacing, write_json
+from common.files import file_digest, read_json, replacing, write_json
 from common.nodes import NodeFlags
 from common.remote import Store, Unreachable
 from common.run import Run
@@ -35,7 +35,8 @@ def _write(run: Run, name: str, weights: Mapping[str, Tensor]) -> None:
             torch.save({key: tensor.detach().cpu() for key, tensor in weights.items()}, file)
         except RuntimeError as error:  # how torch reports a full disk
             raise OSError(str(error)) from error
-    write_json(path.with_suffix(".json"), describe(run.record, run.step, run.notes) | {"sha256": file_digest(path)})
+    record = read_json(run.dir / "config.json")  # of the launch that trained them, which may not be this one
+    write_json(path.with_suffix(".json"), describe(record, run.step, run.notes) | {"sha256": file_digest(path)})
 
 
 def _claim(run: Run, remote: str, name: str, patience_s: float) -> tuple[Store, str]:

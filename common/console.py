@@ -166,6 +166,9 @@ def launch(main: Callable[[], object]) -> None:
     The libraries' objects live to the end, and the garbage collector would spend a second or two on looking through
     them. So a script turns it off for its imports; here it comes back on, for newer objects alone.
     """
+    from common import files  # it imports this module
+
+    files.remember_code(*files.shared_code())
     gc.freeze()
     gc.enable()
     gc.set_threshold(*gc.get_threshold()[:2], 100)  # else later imports set off one full pass after another

@@ -103,15 +103,19 @@ def lock(path: Path, *, wait: bool) -> IO[bytes] | None:
 
 
 def code_files(script: Path) -> dict[str, Path]:
-    """A script and the code that it stands on, by relative name. Corpora kept in data/ are not code."""
-    shared = [path for package in ("common", "data") for path in sorted((ROOT / package).glob("*.py"))]
-    return {script.name: script} | {path.relative_to(ROOT).as_posix(): path for path in shared}
+    """A script and the code that it stands on, by relative name."""
+    return {script.name: script} | {path.relative_to(ROOT).as_posix(): path for path in shared_code()}
 
 
-def remember_code(script: Path) -> None:
-    """Imports and tokenizing can take minutes, and by then the user may be editing for the next experiment."""
+def shared_code() -> list[Path]:
+    """Corpora kept in data/ are not code."""
+    return [path for package in ("common", "data") for path in sorted((ROOT / package).glob("*.py"))]
+
+
+def remember_code(*paths: Path) -> None:
+    """Call as Python has just read them. By the time a run is recorded, the user may be editing for the next one."""
     with suppress(OSError):  # a script from a pipe, say
-        _as_launched.update({path: path.read_bytes() for path in code_files(script).values() if path.is_file()})
+        _as_launched.update({path: path.read_bytes() for path in paths if path.is_file()})
 
 
 def read_code(script: Path) -> dict[str, bytes]:

@@ -25,6 +25,8 @@ FORMAT = 1
 OURS = ("source", "checkpoints", "metrics.jsonl", "loss.png", "export", "tokenizer")
 RECORD_FILES = ("config.json", "metrics.jsonl", "inspect.jsonl", "log.txt", "loss.png")
 SOURCE_DRAFT = ".source.partial"
+UNRECORDED = ".unrecorded"  # the step after which the rows and the log are of a launch that config.json lacks
+EXPORTED = ".exported"  # the step whose weights export/ holds
 RESULTS = ("export", "tensorboard", "profile")  # worth a copy, but a resume does without them
 # Flags that say how a launch is carried out, not what it computes. A change is recorded without a warning.
 CASUAL = {"out_dir", "stop_at", "log_every", "val_every", "save_every", "keep_last", "keep_every", "tensorboard"}
@@ -171,7 +173,8 @@ def register(
         edited = [name for name, checksum in record["source"].items() if old["source"].get(name) != checksum]
         if edited:
             warn(f"resuming with edited code: {', '.join(edited)}")
-        resume = launch | {"changed": changed, "edited": edited}
+        hashes = {name: [old["source"].get(name), record["source"][name]] for name in edited}
+        resume = launch | {"changed": changed, "edited": edited, "hashes": hashes}
         record = old | {key: record[key] for key in ("script", "flags", "typed", "source")}
         record["resumes"] = [*old["resumes"], resume]
     if (folder / "source").resolve() == script.parent:  # resumed from its own source/, which a mirror may have replaced
@@ -184,9 +187,31 @@ def departs(resume: dict[str, Any]) -> bool:
     return bool(resume["edited"] or resume["changed"].keys() - CASUAL)
 
 
-def launches_after(record: dict[str, Any], step: int, unstated: int = -1) -> list[dict[str, Any]]:
-    """The resumes since the launch that took this step, latest first. Some lack their own `step`: take `unstated`."""
-    return list(takewhile(lambda resume: resume.get("step", unstated) >= step, reversed(record["resumes"])))
+def changed_since(record: dict[str, Any], step: int, unstated: int = -1) -> set[str]:
+    """The files and serious flags in which the record differs from the launch that took this step.
+
+    A resume that lacks its own `step` counts as one from step `unstated`.
+    """
+    then: dict[str, Any] = {}
+    now: dict[str, Any] = {}
+    for resume in takewhile(lambda resume: resume.get("step", unstated) >= step, reversed(record["resumes"])):
+        pairs = dict.fromkeys(resume["edited"], (0, 1)) | resume.get("hashes", {}) | resume.get("changed", {})
+        for name, (old, new) in pairs.items():
+            then[name] = old
+            now.setdefault(name, new)
+    return {name for name in now if now[name] != then[name]} - CASUAL
+
+
+def mark(folder: Path, name: str, step: int | None) -> None:
+    """Set or remove one of the marks UNRECORDED and EXPORTED."""
+    with writing(folder / name):
+        (folder / name).unlink(missing_ok=True) if step is None else (folder / name).write_text(str(step))
+
+
+def marked(folder: Path, name: str) -> int | None:
+    with suppress(OSError, ValueError):
+        return int((folder / name).read_text())
+    return None
 
 
 def _unlike(source: Path, code: dict[str, bytes]) -> dict[str, bytes]:

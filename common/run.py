@@ -25,7 +25,7 @@ from typing import Any
 
 from common import checkpoints, console, folder
 from common.checkpoints import Checkpoints, State
-from common.console import Diverged, Interrupted, Stop, UserError, say, warn
+from common.console import Diverged, Interrupted, Stop, UserError, reason, say, warn
 from common.disks import Disks
 from common.files import read_code, read_json
 from common.flags import RunFlags
@@ -262,9 +262,11 @@ class Run:
             self.record["resumes"][-1]["step"] = self.step
 
         def take_over_folder() -> None:
-            departed = [folder.departs(resume) for resume in folder.launches_after(self.record, self.step)]
-            if not (self.checkpoint and any(departed[:1])) or any(departed[1:]):
-                self._write_record()  # else the record is the checkpoint's own, and stays until the next one
+            departs = self.checkpoint and self._owed and folder.departs(self.record["resumes"][-1])
+            if departs and folder.changed_since(self.record, self.step):
+                folder.mark(self.dir, folder.UNRECORDED, self.step)  # until it saves
+            else:
+                self._write_record()
             self.metrics = Metrics(self.flags, self.dir, self.record, self.step, resumed=bool(self.checkpoint))
 
         self.world.first(take_over_folder)
@@ -285,17 +287,23 @@ class Run:
         self.world.first(lambda: self._owed.append(write) if self._owed else write())
 
     def may_export(self, step: int, place: Path) -> bool:
-        """On rank 0. Weights that another version of the script trained do not replace an earlier export."""
-        if not any(self.script.name in resume["edited"] for resume in folder.launches_after(self.record, step)):
+        """On rank 0. An edited script does not export again the weights that it did not train."""
+        if self.script.name not in folder.changed_since(self.record, step):
             return True
-        outcome = f"so {place} stays; remove it to export it" if place.exists() else "yet it is exported"
+        is_there = place.exists() and folder.marked(self.dir, folder.EXPORTED) == step
+        outcome = f"so {place} stays; remove it to export it" if is_there else "yet it is exported"
         warn(f"step {step} was trained before the script was edited, {outcome} with the new code")
-        return not place.exists()
+        return not is_there
+
+    def note_export(self, step: int) -> None:
+        """On rank 0, once export/ holds this step."""
+        folder.mark(self.dir, folder.EXPORTED, step)
 
     def _write_record(self) -> None:
         while self._owed:
             self._owed[0]()
             del self._owed[0]
+        folder.mark(self.dir, folder.UNRECORDED, None)
 
     def _on_signal(self, signum: int, frame: object) -> None:
         if self._signal == signum == signal.SIGINT:
@@ -341,9 +349,10 @@ class Run:
 
     def _record_launch(self) -> None:
         try:
-            self._write_record()
-        except UserError as error:  # no reason to lose the steps
-            warn(f"this launch's code and flags are not recorded yet: {error}")
+            if self._owed:
+                self._write_record()
+        except Exception as error:  # a full disk, or a fault in a script's own write, is no reason to lose the steps
+            warn(f"this launch's code and flags are not recorded yet: {reason(error)}")
 
     def _before_saving(self) -> None:
         """On rank 0. A checkpoint's rows reach the disk before it does."""

@@ -60,8 +60,7 @@ def load(flags: ModelFlags) -> Trained:
         if (run.path / "tokenizer").exists():
             model.tokenizer = tokenizers.load(str(run.path.resolve() / "tokenizer"))
         step, script = model.notes["step"], run.path / "source" / run.script_name
-        later = folder.launches_after(run.record, step, unstated=-1 if model.is_newest else step)
-        if any(run.script_name in resume["edited"] for resume in later):
+        if run.script_name in folder.changed_since(run.record, step, unstated=-1 if model.is_newest else step):
             warn(f"{run.script_name} was edited during the run, and this earlier checkpoint gets its latest version")
         if file_digest(script) != run.record["source"].get(run.script_name):
             warn(f"{script} has changed since the run recorded it, and is used as it now is")

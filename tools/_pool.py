@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -45,11 +45,16 @@ def slots(jobs: int | None, ranks: int, runs: int, device: str) -> list[Slot]:
 
 
 def run_all(
-    commands: Mapping[str, list[str]], free: list[Slot], logs: Path, lock: IO[bytes]
+    commands: Mapping[str, list[str]],
+    free: list[Slot],
+    logs: Path,
+    lock: IO[bytes],
+    may_start: Callable[[], bool] = lambda: True,
 ) -> Iterator[tuple[str, int, str]]:
     """Yield each command's name, exit status and output as it ends. A signal is passed on, so that the runs save.
 
-    The runs inherit `lock`, so it holds for as long as any of them outlives this process.
+    The runs inherit `lock`, so it holds for as long as any of them outlives this process. Once `may_start` is
+    false, no more are started.
     """
     waiting, free = list(commands), list(free)
     live: dict[str, tuple[subprocess.Popen, Slot]] = {}
@@ -61,6 +66,8 @@ def run_all(
     before = {signum: signal.signal(signum, on_signal) for signum in (signal.SIGINT, signal.SIGTERM)}
     try:
         while (waiting or live) and not signals:
+            if waiting and free and not may_start():
+                waiting.clear()
             while waiting and free:
                 name, slot = waiting.pop(0), free.pop(0)
                 with writing(logs):

@@ -18,7 +18,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from common import checkpoints, flags, folder
+from common import flags, folder
 from common.console import UserError, launch, say, warn
 from common.files import digest, read_json, writing
 from common.metrics import Row, duration, read_rows
@@ -66,12 +66,10 @@ class Run:
     def status(self) -> str:
         """A run is done at its last step's validation, or when it has stopped at its own target."""
         log, flags = self.path / "log.txt", self.record["flags"]
-        if log.is_file() and any(line.startswith(b"diverged:") for line in log.read_bytes().splitlines()[-1:]):
+        is_ours = log.is_file() and folder.marked(self.path, folder.UNRECORDED) is None
+        if is_ours and any(line.startswith(b"diverged:") for line in log.read_bytes().splitlines()[-1:]):
             return "diverged"
         last = (self.series("val_loss") or self.rows or [{"step": -1}])[-1]
-        saved = [step for step, _ in checkpoints.listed(self.path / "checkpoints")]
-        if last["step"] != flags.get("steps") and last["step"] > max(saved, default=math.inf):
-            return "unfinished"  # a later launch, whose flags are not recorded until it saves
         reached = last.get("val_loss", math.inf) <= (flags.get("target_loss") or -math.inf)
         return "done" if reached or last["step"] >= flags.get("steps", 0) else "unfinished"
 
@@ -84,10 +82,11 @@ def load(path: Path) -> Run:
     record = read_json(path / "config.json", folder.FORMAT)
     if not all(isinstance(record.get(key), dict) for key in ("flags", "identity", "source")):
         raise UserError(f"{path / 'config.json'} is not a run's; name a run folder")
-    with_tokens, tokens = [], 0
+    with_tokens, tokens, last = [], 0, folder.marked(path, folder.UNRECORDED)
     for row in read_rows(path / "metrics.jsonl"):  # a validation row takes the count of the training row before it
         tokens = row.get("tokens", tokens)
-        with_tokens.append(row | {"tokens": tokens})
+        if last is None or row["step"] <= last:
+            with_tokens.append(row | {"tokens": tokens})
     return Run(path, record, with_tokens)
 
 

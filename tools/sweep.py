@@ -14,6 +14,8 @@ import re
 import shlex
 import sys
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import IO, Any
@@ -140,12 +142,13 @@ def run_sweep(
     commands: dict[str, list[str]],
     device: str,
     held: IO[bytes],
+    may_start: Callable[[], bool] = lambda: True,
 ) -> None:
     free = pool.slots(config.jobs, config.ranks, len(commands), device)
     say(
         f"sweep folder: {folder}; {len(commands)} run(s) to do, {len(free)} at a time; output goes to {folder / 'logs'}"
     )
-    for i, (name, status, output) in enumerate(pool.run_all(commands, free, folder / "logs", held), 1):
+    for i, (name, status, output) in enumerate(pool.run_all(commands, free, folder / "logs", held, may_start), 1):
         run = record["runs"][name]
         run["status"], message = outcome(status, output)
         write_json(folder / "sweep.json", record)
@@ -159,6 +162,12 @@ def run_sweep(
                 run["warnings"].append(line)
                 if sum(line in other.get("warnings", ()) for other in record["runs"].values()) == 1:
                     warn(line)
+
+
+def code_digest(script: Path) -> str:
+    with suppress(OSError):  # it has been moved away
+        return digest([file_digest(path) for path in code_files(script).values()])
+    return ""
 
 
 def main(config: Config, script_words: list[str]) -> None:
@@ -193,7 +202,7 @@ def main(config: Config, script_words: list[str]) -> None:
         raise UserError(f"{folder} is in use by another sweep or its runs; stop those or choose another --out_dir")
     with held:
         record = open_record(folder, script, shared, names)
-        code = digest([file_digest(path) for path in code_files(script).values()])
+        code = code_digest(script)
         for name, point in wanted.items():
             run = record["runs"].setdefault(name, {"point": public(point), "status": "waiting"})
             finished = run["status"] in ("done", "diverged") and (folder / name).exists()
@@ -209,9 +218,15 @@ def main(config: Config, script_words: list[str]) -> None:
         elif stale:
             warn(f"{len(stale)} run(s) here were made or begun by earlier code; to redo them, choose another --out_dir")
         write_json(folder / "sweep.json", record)
-        run_sweep(config, folder, record, commands, "".join(shared.get("device", ["auto"])), held)
+        device = "".join(shared.get("device", ["auto"]))
+        run_sweep(config, folder, record, commands, device, held, may_start=lambda: code_digest(script) == code)
 
         statuses = [record["runs"][name]["status"] for name in wanted]
+        if left := statuses.count("waiting"):
+            raise UserError(
+                f"the code was edited during the sweep, so {left} run(s) were not started; undo the edit, or keep it "
+                "and mix the two versions, and run the same command again"
+            )
         if set(statuses) == {"failed"}:
             raise UserError(f"every run failed, as told above; their output is in {folder / 'logs'}")
         if not checking:

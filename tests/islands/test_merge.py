@@ -87,6 +87,13 @@ def test_a_resumed_branch_is_the_unbroken_one_and_remembers_its_start(grown, tmp
     run_merge(tmp_path / "merged", grown / "0", tmp_path / "1")
 
 
+def test_a_launch_that_trains_nothing_publishes_the_flags_that_trained_the_branch(grown, tmp_path):
+    for rate in (0.02, 0.5):
+        branch(tmp_path / "1", grown, 1, remote=tmp_path / "store", matrix_lr=rate)
+    (latest,) = (tmp_path / "store").rglob("latest.json")
+    assert json.loads(latest.read_text())["config"]["flags"]["matrix_lr"] == 0.02
+
+
 def test_a_new_machine_resumes_a_branch_without_the_starting_weights(grown, tmp_path):
     start = shutil.copytree(grown / "start", tmp_path / "start")
     settings = dict(steps=20, init_from=start, remote=tmp_path / "store")

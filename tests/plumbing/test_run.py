@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import sys
 import time
@@ -167,8 +168,9 @@ def test_other_code_or_flags_are_recorded_only_with_a_checkpoint_of_their_own(tm
     assert record_of(run) == before and "this launch is not recorded" in capsys.readouterr().out
     with pytest.raises(ZeroDivisionError):
         train(run, crash_at(4), **flags)
-    assert record_of(run) == before
+    assert record_of(run) == before and (run / ".unrecorded").read_text() == "2"
     train(run, **flags)
+    assert not (run / ".unrecorded").exists()
     (resume,) = (record := json.loads((run / "config.json").read_text()))["resumes"]
     assert resume["step"] == 2 and record["flags"]["rate"] == change.get("rate", 1)
     assert (run / "source/idea.py").read_text() == change["code"]
@@ -191,6 +193,8 @@ def test_a_record_whose_checkpoints_are_lost_gives_way_to_the_first_command(tmp_
     (run / "checkpoints/step_00000004/total").write_text("damaged")
     script.write_text("one")
     train(run, script=script, steps=2)
+    script.write_text("three")  # and then it stays, as any checkpoint's own record does
+    train(run, script=script, steps=2)
     assert (run / "source/idea.py").read_text() == "one"
     assert json.loads((run / "config.json").read_text())["flags"]["steps"] == 2
 
@@ -198,28 +202,45 @@ def test_a_record_whose_checkpoints_are_lost_gives_way_to_the_first_command(tmp_
 def test_an_export_is_replaced_only_with_weights_of_the_present_script(tmp_path, capsys):
     (script := tmp_path / "idea.py").write_text("one")
     run = tmp_path / "run"
-    assert train(run, script=script, steps=2).may_export(2, run)
+    first = train(run, script=script, steps=2)
+    assert first.may_export(2, run)
+    first.note_export(2)
     script.write_text("two")
     assert not train(run, script=script, steps=2).may_export(2, run)
     train(run, script=script, steps=4)
     last = train(run, script=script)
     assert [last.may_export(step, run) for step in (2, 4, 6)] == [False, True, True]
-    assert last.may_export(2, run / "absent") and "yet it is exported" in capsys.readouterr().err
+    last.note_export(1)  # a stale export is worse than one under newer code
+    assert last.may_export(2, run) and "yet it is exported" in capsys.readouterr().err
 
 
-def test_an_edit_during_a_scripts_imports_is_not_recorded(tmp_path):
+def test_a_fault_in_a_scripts_own_record_costs_no_checkpoint(tmp_path, capsys):
+    train(tmp_path, steps=2)
+    with Run(Config(out_dir=str(tmp_path), steps=3), World(), __file__, {"--width": 4}) as run:
+        run.with_record(lambda: 1 / 0)
+        run.resume(Counter())
+        list(run.steps())
+    assert (tmp_path / "checkpoints/step_00000003").is_dir() and "division by zero" in capsys.readouterr().err
+
+
+def test_each_file_is_recorded_as_python_read_it(tmp_path):
     code = f"""
-import sys
-sys.path.insert(0, {str(ROOT)!r})
-from common import flags, run, world
+from common import console, flags, run, world
 class Config(flags.RunFlags): ...
 config = flags.parse(Config)
 open(__file__, "w").write("the next idea")
-with run.Run(config, world.World(), __file__, {{}}): ...
+open({str(tmp_path / "common/schedules.py")!r}, "w").write("# imported")
+from common import schedules
+def main():
+    open(schedules.__file__, "w").write("# edited while tokenizing")
+    with run.Run(config, world.World(), __file__, {{}}): ...
+console.launch(main)
 """
+    shutil.copytree(ROOT / "common", tmp_path / "common", ignore=shutil.ignore_patterns("__pycache__"))
     (script := tmp_path / "idea.py").write_text(code)
     launch(script, "--out_dir", tmp_path / "run", "--steps", 1)
     assert (tmp_path / "run/source/idea.py").read_text() == code
+    assert (tmp_path / "run/source/common/schedules.py").read_text() == "# imported"
 
 
 @pytest.mark.parametrize("full_at", ["shutil.copystat", "common.folder.replacing"])

@@ -101,11 +101,14 @@ def test_p_values_equal_scipys():
     assert (p_value([1], [2]), p_value([1, 1], [1, 1]), p_value([1, 1], [2, 2])) == (None, 1, 0)
 
 
-def test_the_rows_of_a_launch_that_has_not_saved_do_not_finish_the_run_before_it(tmp_path, compared):
-    for name, saved in (("killed", 20), ("saved", 40)):
+def test_the_rows_of_a_launch_that_has_not_saved_do_not_count_for_the_run_before_it(tmp_path, compared):
+    for name, saved in (("half", 10), ("whole", 20)):
         make_run(tmp_path / name, 4.0, steps_done=40)
-        (tmp_path / name / f"checkpoints/step_{saved:08d}").mkdir(parents=True)
-    assert {name: row["status"] for name, row in compared().items()} == {"killed": "unfinished", "saved": "done"}
+        (tmp_path / name / "log.txt").write_text("diverged: the loss at step 41 is nan\n")
+        (tmp_path / name / ".unrecorded").write_text(str(saved))
+    rows = compared()
+    assert [rows[name]["status"] for name in ("half", "whole")] == ["unfinished", "done"]
+    assert float(rows["whole"]["val_loss"]) == 4
 
 
 def test_a_group_that_diverges_is_never_best_and_a_run_is_done_only_once_validated(tmp_path, compared):

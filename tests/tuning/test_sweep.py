@@ -47,6 +47,14 @@ def test_a_sweep_finds_each_widths_best_passes_over_divergence_and_grows(tmp_pat
     assert "--stop_at was absent" in refusal(SWEEP, *start, "lr=1", "--stop_at", 2)
 
 
+def test_no_run_starts_once_the_script_has_been_edited(tmp_path):
+    code = BOWL.read_text().replace("Path(__file__)", f"Path({str(BOWL)!r})")
+    (script := tmp_path / "bowl.py").write_text(f"{code}\nopen(__file__, 'a').write('#')\n")
+    words = script, "--out_dir", tmp_path / "sweep", "--jobs", 1, "--grid", "lr=1", "seed=1..3"
+    assert "so 2 run(s) were not started" in refusal(SWEEP, *words)
+    assert launches(tmp_path / "sweep") == {"lr=1,seed=1": 1}
+
+
 def test_runs_go_side_by_side_and_an_interrupted_sweep_resumes_them(tmp_path):
     out, gate = tmp_path / "sweep", tmp_path / "gate"
     gate.mkdir()
