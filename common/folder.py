@@ -26,7 +26,7 @@ OURS = ("source", "checkpoints", "metrics.jsonl", "loss.png", "export", "tokeniz
 RECORD_FILES = ("config.json", "metrics.jsonl", "inspect.jsonl", "log.txt", "loss.png")
 SOURCE_DRAFT = ".source.partial"
 UNRECORDED = ".unrecorded"  # the step after which the rows and the log are of a launch that config.json lacks
-EXPORTED = ".exported"  # the step whose weights export/ holds
+EXPORTED = ".last_export"  # the step whose weights export/ holds
 RESULTS = ("export", "tensorboard", "profile")  # worth a copy, but a resume does without them
 # Flags that say how a launch is carried out, not what it computes. A change is recorded without a warning.
 CASUAL = {"out_dir", "stop_at", "log_every", "val_every", "save_every", "keep_last", "keep_every", "tensorboard"}
