@@ -69,6 +69,7 @@ class Mirror:
                 file.write(uuid.uuid4().hex.encode())
         self._disk = digest([socket.gethostname(), str(local.resolve()), mark.read_bytes().hex()])[:16]
         self._name = f"{self._disk} {uuid.uuid4().hex}"
+        self._forerunner = self._name  # this disk's last holder, whose last beat an outage may deliver late
         self._wake, self._leaving = threading.Event(), threading.Event()
         self._heart = threading.Thread(target=self._keep_beating, daemon=True)
         self._worker: threading.Thread | None = None
@@ -86,15 +87,17 @@ class Mirror:
     def _keep_beating(self) -> None:
         while not self._leaving.wait(HEARTBEAT_S):
             with suppress(Unreachable):  # the next upload reports it
-                if self._lease().startswith(self._name):
+                if self._lease().startswith((self._name, self._forerunner)) and not self._leaving.is_set():
                     self._beat()
 
     def _hold(self) -> None:
         if not (lease := self._lease()):
             self.connected = False
             raise Unreachable(f"{self.url}/.lease has gone")
-        if not lease.startswith(self._name):
+        if not lease.startswith((self._name, self._forerunner)):
             raise TakenOver(f"another run has taken over {self.url}, so this one writes nothing more there")
+        if not lease.startswith(self._name):
+            self._beat()
 
     def _check_run(self) -> None:
         self.run_id = None
@@ -121,6 +124,8 @@ class Mirror:
                 if self._lease() not in (seen, ""):
                     raise UserError(f"{self.url} is in use by another run; stop it or choose another URL")
             self._check_run()
+        elif len(words := seen.split()) == 3 and not seen.startswith(self._name):
+            self._forerunner = " ".join(words[:2])
         self._beat()
         if self._heart.ident is None:
             self._heart.start()

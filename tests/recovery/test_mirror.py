@@ -309,6 +309,21 @@ def test_a_frozen_holder_is_taken_over_and_writes_no_more(tmp_path, capsys):
     assert contents(store) == after and "taken over" in capsys.readouterr().err and curve(tmp_path / "first") == WHOLE
 
 
+def test_a_late_heartbeat_of_this_disks_last_launch_is_no_takeover(tmp_path, capsys):
+    store, beats = tmp_path / "store", []
+
+    def land_late(run):
+        if run.step == 5:
+            run.mirror._leaving.set()  # or the next beat might hide it
+            run.mirror._heart.join()
+            run.mirror.store.write(".lease", beats[0])
+
+    train(tmp_path / "run", store, lambda run: beats.append((store / ".lease").read_bytes()), stop_at=4)
+    (store / ".lease").write_bytes(beats[0])  # as after an outage
+    train(tmp_path / "run", store, land_late)
+    assert "taken over" not in capsys.readouterr().err and sealed(store)[-1] == 10
+
+
 @pytest.mark.parametrize("lost", [["config.json"], ["config.json", ".lease", "tokenizer/vocabulary"]])
 def test_a_store_that_loses_files_is_filled_again(tmp_path, lost):
     store = tmp_path / "store"
