@@ -232,13 +232,18 @@ def _keep_source(folder: Path, kind: str, first: int) -> str:
     return name
 
 
+def edited_in_source(folder: Path, record: dict[str, Any]) -> list[Path]:
+    """The files in source/ that someone has changed since they were recorded."""
+    recorded = {folder / "source" / name: sha for name, sha in record["source"].items()}
+    return [path for path, sha in recorded.items() if path.is_file() and file_digest(path) != sha]
+
+
 def rescue_edits(folder: Path) -> None:
     """Before a mirror's record replaces this one: keep what someone has changed in source/."""
     if not (folder / "config.json").exists():
         return
-    recorded = {folder / "source" / name: sha for name, sha in read_json(folder / "config.json")["source"].items()}
     with writing(folder / "source"):
-        if any(path.is_file() and file_digest(path) != sha for path, sha in recorded.items()):
+        if edited_in_source(folder, read_json(folder / "config.json")):
             warn(f"the mirror's source/ replaces an edited one, which is kept as {_keep_source(folder, 'edited', 0)}/")
 
 

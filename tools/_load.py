@@ -6,7 +6,6 @@ from pathlib import Path
 
 from common import folder
 from common.console import UserError, warn
-from common.files import file_digest
 from data import tokenizer as tokenizers
 from data.files import is_url
 from tools._model_flags import ModelFlags
@@ -59,11 +58,11 @@ def load(flags: ModelFlags) -> Trained:
         model = load_run(run, flags.device)
         if (run.path / "tokenizer").exists():
             model.tokenizer = tokenizers.load(str(run.path.resolve() / "tokenizer"))
-        step, script = model.notes["step"], run.path / "source" / run.script_name
+        step = model.notes["step"]
         if run.script_name in folder.changed_since(run.record, step, unstated=-1 if model.is_newest else step):
             warn(f"{run.script_name} was edited during the run, and this earlier checkpoint gets its latest version")
-        if file_digest(script) != run.record["source"].get(run.script_name):
-            warn(f"{script} has changed since the run recorded it, and is used as it now is")
+        for path in folder.edited_in_source(run.path, run.record):
+            warn(f"{path} has changed since the run recorded it, and is used as it now is")
     else:
         need(f"the Hugging Face model {flags.run}", "torch", "transformers")
         from tools._torch_model import HuggingFaceModel

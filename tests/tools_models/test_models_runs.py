@@ -251,8 +251,10 @@ def test_an_edit_of_the_runs_own_code_gets_a_warning(runs, tmp_path, capsys):
     load(ModelFlags(run=str(run := runs.clone("speedrun", tmp_path))))
     assert "has changed since" not in capsys.readouterr().err
     edit_source(run, "QUERY_BLOCK = ", "QUERY_BLOCK = 2 * ")
+    (run / "source/common/schedules.py").write_text("my_fix = 1")
     load(ModelFlags(run=str(run)))
-    assert "has changed since" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "train_gpt2_muon.py has changed since" in said and "schedules.py has changed since" in said
 
 
 def test_a_model_that_cannot_be_reproduced_leaves_the_earlier_export(runs, tmp_path):
