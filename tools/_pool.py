@@ -49,7 +49,7 @@ def run_all(
     free: list[Slot],
     logs: Path,
     lock: IO[bytes],
-    may_start: Callable[[], bool] = lambda: True,
+    may_start: Callable[[], bool],
 ) -> Iterator[tuple[str, int, str]]:
     """Yield each command's name, exit status and output as it ends. A signal is passed on, so that the runs save.
 

@@ -142,7 +142,7 @@ def run_sweep(
     commands: dict[str, list[str]],
     device: str,
     held: IO[bytes],
-    may_start: Callable[[], bool] = lambda: True,
+    may_start: Callable[[], bool],
 ) -> None:
     free = pool.slots(config.jobs, config.ranks, len(commands), device)
     say(

@@ -3,7 +3,6 @@ import os
 import shutil
 import signal
 import sys
-import time
 from dataclasses import dataclass
 
 import pytest
@@ -13,7 +12,7 @@ from common.files import replacing
 from common.flags import RunFlags
 from common.run import Run
 from common.world import World
-from support import ROOT, curve, launch, rows
+from support import ROOT, curve, launch, rows, until
 
 
 @dataclass(kw_only=True)
@@ -252,7 +251,7 @@ def test_a_record_that_cannot_be_written_stays_whole_and_costs_no_checkpoint(tmp
 
     def make_room(step):
         if step == 5:
-            assert any((run / "checkpoints/step_00000004").is_dir() or time.sleep(0.01) for _ in range(3000))
+            until((run / "checkpoints/step_00000004").is_dir, patience_s=30)
             assert record_of(run) == before and "not recorded yet" in capsys.readouterr().err
             monkeypatch.undo()
 

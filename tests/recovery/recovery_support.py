@@ -1,7 +1,6 @@
 """A run whose whole state is one number, so that hundreds of them take seconds."""
 
 import json
-import time
 from dataclasses import dataclass
 
 from common.flags import RunFlags
@@ -45,13 +44,6 @@ def train(folder, remote, during=lambda run: None, width=4, kind=Run, world=None
             during(run)
             run.log(tokens=10, loss=state.total)
     return run
-
-
-def until(condition, patience_s=120):
-    deadline = time.monotonic() + patience_s
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def contents(folder):

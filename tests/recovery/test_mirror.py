@@ -6,14 +6,14 @@ import shutil
 import threading
 
 import pytest
-from recovery_support import contents, train, until
+from recovery_support import contents, train
 
 from common import checkpoints, mirror
 from common.console import UserError
 from common.files import digest
 from common.remote import Store, Unreachable
 from common.run import Run
-from support import curve
+from support import curve, until
 
 WHOLE = [float(step) for step in range(1, 11)]
 

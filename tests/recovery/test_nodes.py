@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from recovery_support import until
 
 from common import checkpoints
-from support import ROOT, curve, free_port
+from support import ROOT, curve, free_port, until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds a worker through /proc")
 FLAGS = "--preset smoke --n_layer 2 --n_embd 32 --n_head 1 --seq_len 32 --total_batch 128 --val_tokens 256"

@@ -4,13 +4,13 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from recovery_support import train, until
+from recovery_support import train
 from s3_server import SECRET, s3  # noqa: F401
 
 from common import mirror, remote
 from common.console import UserError
 from common.remote import Store
-from support import curve
+from support import curve, until
 
 # ruff: noqa: F811
 WHOLE = [float(step) for step in range(1, 11)]
