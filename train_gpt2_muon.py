@@ -33,7 +33,7 @@ from data.flags import TextFlags
 # ---- Config and presets ----
 
 Preset = Literal[
-    "smoke", "sprint", "sprint-wide", "cpu", "distance", "fineweb", "speedrun-124m", "gpt2-124m",
+    "smoke", "sprint", "sprint-wide", "cpu", "distance", "distance-plain", "fineweb", "speedrun-124m", "gpt2-124m",
     "gpt2-small", "gpt2-1b", "gpt2-8b", "byte-125m",
 ]  # fmt: skip
 
@@ -158,13 +158,18 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     "cpu": SMALL | dict(
         n_embd=128, n_layer=2, n_head=4, mlp_width=384, seq_len=64, total_batch=2048, steps=480,
-        ngram_order=5, ngram_rows=16384, matrix_lr=0.01, emb_lr=0.1, head_lr=0.004,
+        ngram_order=5, ngram_rows=16384, matrix_lr=0.03, emb_lr=0.1, head_lr=0.004,
         log_every=20, val_every=200, val_tokens=1 << 20,
     ),
     "distance": SMALL | dict(
-        n_embd=128, n_layer=1, n_head=2, mlp_width=384, seq_len=128, total_batch=4096, steps=560,
-        ngram_order=5, ngram_rows=32768, matrix_lr=0.01, emb_lr=0.1, head_lr=0.004,
+        n_embd=128, n_layer=1, n_head=2, mlp_width=384, seq_len=128, total_batch=4096, steps=400,
+        ngram_order=5, ngram_rows=32768, value_embeds=False, matrix_lr=0.06, emb_lr=0.1, head_lr=0.004,
         softcap=0.0, normuon=False, cautious_decay=False, weight_decay=0.0,
+        log_every=20, val_every=250, val_tokens=1 << 20,
+    ),
+    "distance-plain": SMALL | dict(  # no table but the embedding: the blocks do the work
+        n_embd=128, n_layer=2, n_head=4, seq_len=256, total_batch=4096, steps=1000,
+        ngram_order=1, value_embeds=False, matrix_lr=0.03, softcap=0.0, cautious_decay=False, weight_decay=0.0,
         log_every=20, val_every=250, val_tokens=1 << 20,
     ),
     "fineweb": dict(
@@ -179,7 +184,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "byte-125m": dict(n_embd=1024, n_head=16, fno_taps=256, seq_len=16384),
 }  # fmt: skip
 SPRINTS = ("sprint", "sprint-wide")
-BYTE_PRESETS = ("smoke", *SPRINTS, "cpu", "distance", "byte-125m")
+BYTE_PRESETS = ("smoke", *SPRINTS, "cpu", "distance", "distance-plain", "byte-125m")
 ARCH_DEFAULTS: dict[str, dict[str, Any]] = {
     "fela": {},
     "gpt2": dict(emb_lr=0.004),
@@ -625,8 +630,9 @@ def rope_tables(t: Tensor, D: int) -> list[Tensor]:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """RoPE on the channel pairs (j, j + D/2): (a, b) -> (a cos + b sin, b cos - a sin). `sin` holds the signs."""
-    x = x.unflatten(-1, (2, -1))  # a flip compiles to vector code, and a roll does not
-    return (x * cos + x.flip(-2) * sin).flatten(-2)
+    x = x.unflatten(-1, (2, -1))
+    swapped = x.flip(-2) if torch.compiler.is_compiling() else x.roll(1, -2)  # the same, and each is the faster there
+    return (x * cos + swapped * sin).flatten(-2)
 
 
 def ngram_lengths(order: int) -> list[int]:
