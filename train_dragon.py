@@ -1169,7 +1169,7 @@ def cos_and_sin(angles: Tensor) -> list[Tensor]:
 
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
     """Turn channel j against channel j + K/2 by angles[..., j]. Pairs past the last angle stay."""
-    cos, sin = (angles.cos(), angles.sin()) if angles.requires_grad else cos_and_sin(angles)
+    cos, sin = cos_and_sin(angles)
     n = angles.size(-1)
     a, a_rest, b, b_rest = map(wide, x.split([n, x.size(-1) // 2 - n] * 2, -1))
     return torch.cat([(a * cos).addcmul_(b, -sin), a_rest, (b * cos).addcmul_(a, sin), b_rest], -1)

@@ -15,7 +15,8 @@ Kernel = Callable[..., list[Tensor]]
 
 def opaque(function: Kernel) -> Kernel:
     """For code that would compile slowly, or to something slower. Its arguments need annotations, and its results must
-    be new tensors. It has no gradient: call it within an `autograd.Function`, or on what needs none.
+    be new tensors. Where a tensor argument needs a gradient, outside an `autograd.Function`, it is compiled
+    after all.
     """
     # Two scripts in one process may use one name, and the compiler's cache knows an operator by its name alone.
     version = hashlib.sha256("".join(linecache.getlines(function.__code__.co_filename)).encode()).hexdigest()[:8]
@@ -28,6 +29,9 @@ def opaque(function: Kernel) -> Kernel:
 
     @wraps(function)
     def call(*args: Any) -> list[Tensor]:
-        return (operator if torch.compiler.is_compiling() else function)(*args)  # an operator imports the compiler
+        if not torch.compiler.is_compiling():  # an operator imports the compiler
+            return function(*args)
+        needs_gradient = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args)
+        return (function if needs_gradient else operator)(*args)
 
     return call
